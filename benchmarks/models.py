@@ -1,0 +1,77 @@
+"""The networks and the ordinary training recipe that the benchmarks share."""
+
+from itertools import pairwise
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def mlp(side: int, batch_norm: bool = False, width: int = 128, depth: int = 2) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for fan_in, fan_out in pairwise([side * side] + [width] * depth):
+        norm = [nn.BatchNorm1d(fan_out)] if batch_norm else []
+        layers += [nn.Linear(fan_in, fan_out), *norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(width, 10))
+
+
+def cnn(side: int, batch_norm: bool = False, width: int = 16) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise([1, width, 2 * width, 2 * width]):
+        stride = 2 if side > 8 or fan_in > 1 else 1
+        side = -(-side // stride)
+        norm = [nn.BatchNorm2d(fan_out)] if batch_norm else []
+        layers += [nn.Conv2d(fan_in, fan_out, 3, stride, padding=1), *norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2 * width * side * side, 10))
+
+
+class Classifier(L.LightningModule):
+    """Adam at a constant rate, or SGD with momentum and a cosine schedule."""
+
+    def __init__(self, net: nn.Module, optimizer: str = "adam", weight_decay: float = 0.0) -> None:
+        super().__init__()
+        self.net, self.optimizer_name, self.weight_decay = net, optimizer, weight_decay
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+    def training_step(self, batch: list[Tensor], _: int) -> Tensor:
+        x, y = batch
+        return F.cross_entropy(self(x), y)
+
+    def configure_optimizers(self) -> Any:
+        if self.optimizer_name == "adam":
+            return torch.optim.Adam(self.parameters(), 1e-3, weight_decay=self.weight_decay)
+        sgd = torch.optim.SGD(self.parameters(), 0.05, momentum=0.9, weight_decay=self.weight_decay)
+        return [sgd], [torch.optim.lr_scheduler.CosineAnnealingLR(sgd, self.trainer.max_epochs)]
+
+
+def fit(
+    module: L.LightningModule,
+    data: TensorDataset,
+    epochs: int,
+    *callbacks: L.Callback,
+    batch_size: int = 64,
+) -> None:
+    trainer = L.Trainer(
+        max_epochs=epochs,
+        callbacks=list(callbacks),
+        devices=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(module, DataLoader(data, batch_size, shuffle=True))
+
+
+@torch.no_grad()
+def score(module: nn.Module, data: TensorDataset) -> dict[str, float]:
+    """Test NLL, and error in percent."""
+    x, y = data.tensors
+    logits = torch.cat([module.eval()(chunk) for chunk in x.split(500)])
+    error = 100 * (logits.argmax(1) != y).float().mean()
+    return {"nll": F.cross_entropy(logits, y).item(), "error": error.item()}

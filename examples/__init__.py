@@ -1,0 +1,1 @@
+"""Examples: run each as ``python -m examples.<name>`` from the repository root."""

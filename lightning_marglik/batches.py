@@ -1,0 +1,111 @@
+"""Find the inputs and the target in a batch, for a module without ``marglik_step``."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_marglik.errors import SetupError
+
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_INPUT_KEYS = ("x", "inputs", "input", "images", "image", "features", "pixel_values")
+_WAY_OUT = "Define `marglik_step(self, batch)` on the module, and return `(output, target)`."
+
+
+def output_and_target(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    """Run ``model`` on the inputs in ``batch``."""
+    network = network_of(model)
+    forward = getattr(network, "_orig_mod", network).forward
+    parameters = list(inspect.signature(forward).parameters.values())
+    if isinstance(batch, Mapping):
+        args, kwargs, target = _split_mapping(batch, parameters)
+    elif isinstance(batch, Sequence) and len(batch) > 1:
+        args, kwargs, target = _split_sequence(batch, parameters)
+    else:
+        raise SetupError(f"Found no target in a batch of type {type(batch).__name__}. {_WAY_OUT}")
+    try:
+        return network(*args, **kwargs), target
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SetupError(
+            f"{type(network).__name__} failed on the batch's inputs: {error}\n"
+            f"Does `training_step` prepare them first? {_WAY_OUT}"
+        ) from error
+
+
+def logits_of(output: Any) -> Tensor:
+    """The tensor in a network's output, which may be a Hugging Face output or a dict."""
+    logits = (
+        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    )
+    if not isinstance(logits, Tensor):
+        raise SetupError(f"Found no tensor or `logits` in a {type(output).__name__}. {_WAY_OUT}")
+    return logits
+
+
+def prepared(batch: Any, model: nn.Module) -> Any:
+    """A copy of ``batch``, which the model may change, on its device and in its precision."""
+    weight = next(model.parameters())
+
+    def copy(tensor: Tensor) -> Tensor:
+        dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(weight.device, dtype, copy=True)
+
+    return apply_to_collection(batch, Tensor, copy, allow_frozen=True)
+
+
+def network_of(model: nn.Module) -> nn.Module:
+    """The module itself or, if it has no ``forward``, its only child with weights."""
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    is_stub = owner is nn.Module or owner.__module__.endswith(".core.module")  # LightningModule
+    if "forward" in vars(model) or not is_stub:
+        return model
+    children = {name: child for name, child in model.named_children() if list(child.parameters())}
+    if len(children) != 1:
+        raise SetupError(
+            f"{type(model).__name__} has no `forward`, and its weights are in {list(children)}. "
+            + _WAY_OUT
+        )
+    return network_of(*children.values())
+
+
+def _split_sequence(
+    batch: Sequence[Any], parameters: list[inspect.Parameter]
+) -> tuple[Sequence[Any], dict[str, Any], Any]:
+    """Inputs come first, then the target, then anything else."""
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = max(1, sum(p.default is p.empty for p in positional))
+    if len(batch) == 2 and isinstance(batch[0], Mapping) and len(positional) != 1:
+        return (), _accepted(batch[0], parameters), batch[1]
+    if len(batch) == 2 and required > 1 and isinstance(batch[0], Sequence):
+        return batch[0], {}, batch[1]
+    if len(batch) <= required or (len(batch) > required + 1 and len(positional) > required):
+        raise SetupError(
+            f"Cannot tell which of a batch's {len(batch)} items is the target, with "
+            f"`forward({', '.join(map(str, parameters))})`. {_WAY_OUT}"
+        )
+    return batch[:required], {}, batch[required]
+
+
+def _split_mapping(
+    batch: Mapping[str, Any], parameters: list[inspect.Parameter]
+) -> tuple[Sequence[Any], dict[str, Any], Any]:
+    """The target has a usual name, and the inputs are the keys that ``forward`` names."""
+    targets = [key for key in _TARGET_KEYS if key in batch]
+    if len(targets) == 1:
+        rest = {key: value for key, value in batch.items() if key not in targets}
+        if [p.name for p in parameters] == ["batch"]:
+            return (batch,), {}, batch[targets[0]]
+        if named := _accepted(rest, parameters):
+            return (), named, batch[targets[0]]
+        inputs = [key for key in _INPUT_KEYS if key in rest] or list(rest)
+        if len(inputs) == 1:
+            return (rest[inputs[0]],), {}, batch[targets[0]]
+    raise SetupError(f"Cannot tell inputs from targets among the keys {list(batch)}. {_WAY_OUT}")
+
+
+def _accepted(inputs: Mapping[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    named = {p.name: inputs[p.name] for p in parameters if p.name in inputs}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return dict(inputs) if takes_any and not named else named

@@ -1,0 +1,5 @@
+"""The only part of the package that knows Lightning."""
+
+from lightning_marglik.callback.tuner import MarginalLikelihoodTuner
+
+__all__ = ["MarginalLikelihoodTuner"]

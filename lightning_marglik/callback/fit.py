@@ -1,0 +1,159 @@
+"""Connect a run to a Trainer's batches, optimizers and ranks."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.optim import Optimizer
+from tqdm.auto import tqdm
+
+from lightning_marglik.callback import report
+from lightning_marglik.callback.data import Reservoir, snapshot, training_size
+from lightning_marglik.callback.loss_check import LossCheck
+from lightning_marglik.callback.run import Run
+from lightning_marglik.callback.schedule import Schedule
+from lightning_marglik.callback.settings import Settings
+from lightning_marglik.curvature import Sample
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import Auto
+from lightning_marglik.evidence import Evidence
+from lightning_marglik.ranks import Ranks
+
+# Near a uniform prediction many losses share a gradient, so some later steps are checked too.
+_CHECKED_STEPS = (0, 1, 2, 16, 64)
+# The updates that a run needs: fixed points are reached in a few, an optimizer takes more.
+_FEWEST, _FEWEST_STEPPED = 7, 20
+
+
+class Fit:
+    """What the tuner holds from the first batch of one ``trainer.fit`` on.
+
+    Attributes:
+        run: The prior and the hyperparameters.
+        reservoir: The batches for the next update.
+        has_seen_last_batch: Whether the present epoch's training is over.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: Settings,
+        batch: Any,
+        schedule: Schedule,
+        saved: dict[str, Any],
+    ) -> None:
+        self.trainer, self._settings = trainer, settings
+        self._ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
+        size = settings.n_data or training_size(trainer)
+        self._n_data = size if isinstance(size, int) else None
+        self.reservoir = Reservoir(trainer, settings.seed)
+        first = self._sample([batch])
+        with isolate_rng(include_cuda=False), self._ranks.together():
+            self.run = run = Run(trainer.lightning_module, settings, trainer.optimizers, first)
+            if isinstance(size, str) and any(term.n_data is None for term in run.survey.terms[0]):
+                raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
+            n_examples = self._limit_sample(run.survey.n_data, run.survey.n_examples)
+            estimator, plan = run.plan(first, n_examples)
+            if saved:
+                run.load_state_dict(saved["run"])
+                run.restore(saved["hyperparameters"])
+            else:
+                run.begin(trainer.optimizers, first)
+        run.apply()
+        if isinstance(settings.estimator, Auto):
+            cost = estimator.passes * n_examples / run.survey.n_data
+            schedule.space_out(cost, fewest=_FEWEST_STEPPED if run.updater.optimizer else _FEWEST)
+        how = f"{estimator.name}, on {n_examples} examples, {schedule.describe()}"
+        rank_zero_info(report.summary(run, trainer.optimizers, plan, how))
+        self.has_seen_last_batch = False
+        self._checked_steps = {*_CHECKED_STEPS, *([] if saved else [trainer.global_step])}
+        self._check: LossCheck | None = None
+        self._factors: list[float | None] | None = None if saved else []
+        self._gradient_norm = 0.0
+
+    def before_batch(self, batch: Any, index: int) -> None:
+        """Sample the batch, and watch the step if it is one of the first."""
+        run, self.has_seen_last_batch = self.run, False
+        self.reservoir.offer(batch, index)
+        if not run.is_fixed:
+            run.penalty.take_over(self.trainer.optimizers)
+        if self.trainer.global_step in self._checked_steps:
+            tunes = bool(run.objective.hyperparameters) or not run.is_fixed
+            self._check = LossCheck(
+                run.objective, run.likelihoods, tunes and self._settings.check_loss
+            )
+            self._checked_batch = snapshot(batch)
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Show a watched step's loss to the check."""
+        if self._check:
+            self._check.observe(loss, self._loss_scale())
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Add the prior's gradient. A fused optimizer gets its gradients still scaled."""
+        if self._check and self._check.has_seen_a_loss:
+            self._judge(self._check)
+        factors, self._factors = self._factors, None
+        if factors and None not in factors and abs(sum(filter(None, factors)) - 1) > 0.02:
+            self.run.loss_factor = sum(filter(None, factors))  # Over the accumulated batches.
+            self.run.apply()
+        scale = self._loss_scale() if optimizer.defaults.get("fused") else 1.0
+        self.run.penalty.add_gradient(optimizer, scale)
+
+    def after_batch(self) -> None:
+        """Judge a watched batch that no optimizer step followed."""
+        if self._check:
+            self._judge(self._check)
+        self.has_seen_last_batch = self.trainer.is_last_batch
+
+    def estimate(self, *, update: bool) -> Evidence:
+        """Estimate the evidence on the reservoir, with a progress bar if that takes a while."""
+        bar = self.trainer.progress_bar_callback
+        quiet = not (bar and self.trainer.is_global_zero and getattr(bar, "is_enabled", True))
+        with (
+            tqdm(desc="Evidence", unit=" passes", delay=2, leave=False, disable=quiet) as progress,
+            isolate_rng(include_cuda=False),
+        ):
+            sample = replace(self._sample(self.reservoir.batches()), tick=progress.update)
+            return self.run.estimate(sample, self.trainer.optimizers, update=update)
+
+    def close(self) -> None:
+        """Remove every hook, and let go of the batches."""
+        if self._check:
+            self._check.close()
+        self.has_seen_last_batch = False
+        self.run.penalty.release()
+        self.reservoir.clear()
+
+    def _judge(self, check: LossCheck) -> None:
+        self._check = None
+        check.close()
+        self.run.note_losses(check.called)
+        with isolate_rng(include_cuda=False), self._ranks.together():
+            alone = replace(self._sample([self._checked_batch]), ranks=Ranks(self._ranks.device))
+            own = check.factor(alone, self.run.covered, self._gradient_norm)
+            known = [factor for factor in self._ranks.gather(own) if factor is not None]
+        self._gradient_norm = max(self._gradient_norm, check.gradient_norm)
+        if self._factors is not None:
+            self._factors.append(sum(known) / len(known) if known else None)
+
+    def _sample(self, batches: list[Any]) -> Sample:
+        """The seed follows from the step, so a resumed run draws what the whole run would have."""
+        seed = random.Random(f"{self._settings.seed} {self.trainer.global_step}").getrandbits(31)
+        return Sample(batches, self._ranks, self._n_data, seed)
+
+    def _limit_sample(self, n_data: int, per_batch: int) -> int:
+        """Set how many batches to keep, and return how many examples that is."""
+        most = self._settings.max_examples
+        if most is None or n_data <= most:
+            return n_data
+        self.reservoir.capacity = max(1, most // per_batch)
+        return int(self.reservoir.capacity * per_batch)
+
+    def _loss_scale(self) -> float:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        return scaler.get_scale() if scaler else 1.0

@@ -1,0 +1,211 @@
+"""One fit's tuning: the prior, the weights that it covers, and their updates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_marglik.callback.decay import own_decay
+from lightning_marglik.callback.penalty import Penalty
+from lightning_marglik.callback.settings import Settings
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.scale import scale_free
+from lightning_marglik.curvature.survey import Survey
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.evidence import Estimate, Evidence
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import Prior, group_labels, parameters_of
+from lightning_marglik.subsets import select
+from lightning_marglik.update import Updater
+
+
+class Run:
+    """Built on the first batch, because only a forward pass shows what the objective uses.
+
+    Attributes:
+        survey: Of the first batch.
+        covered: The weights in the prior and in the log determinant.
+        loss_factor: The training loss over the declared one; 64 for a sum over batches of 64.
+    """
+
+    def __init__(
+        self, model: nn.Module, settings: Settings, optimizers: Sequence[Optimizer], first: Sample
+    ) -> None:
+        self.settings = settings
+        self.objective = Objective(model, settings.likelihood, settings.temperature)
+        self.is_fixed = settings.prior == "fixed"
+        self.parameters = parameters_of(model)
+        self.subset = select(self.objective, settings.subset, self._trainable(optimizers), first)
+        with guarded(self.objective, self._candidates(optimizers), first.ranks) as weights:
+            self.survey: Survey = Curvature(self.objective, weights, first).survey
+        self.covered, self.n_observations = self.survey.used, self.survey.n_observations
+        self.likelihoods = [term.likelihood for term in self.survey.terms[0]]
+        self.loss_factor, self.called = 1.0, [False] * len(self.likelihoods)
+
+        self.prior = Prior(self._group_labels(optimizers), self.objective.device)
+        if settings.prior_mean == "initial":
+            self.prior.mean = {name: self.parameters[name].detach().clone() for name in self.subset}
+        self.penalty = Penalty(self.prior)
+        self.updater = Updater(
+            self.objective,
+            self.prior,
+            fixed_point=settings.fixed_point,
+            steps=settings.hyper_steps,
+            clip=settings.gradient_clip_val,
+            configure=getattr(model, "configure_hyper_optimizer", None),
+        )
+
+    @property
+    def values(self) -> dict[str, Tensor]:
+        """A copy of every hyperparameter, with the precisions of the groups that are in use."""
+        groups, precision = self.prior.groups(self.covered), self.prior.precision.values
+        declared = {name: h.value for name, h in self.objective.hyperparameters.items()}
+        values = {name: precision[index] for name, index in groups.items()} | declared
+        return {name: value.detach().to("cpu", copy=True) for name, value in values.items()}
+
+    @property
+    def decay_scale(self) -> float:
+        """The weight decay, beside the training loss, that a precision of 1 amounts to."""
+        pairs = zip(self.likelihoods, self.called, strict=True)
+        scales = {1.0 if called else own.usual_scale() for own, called in pairs}
+        if len(scales) > 1 and any(self.called):
+            raise SetupError(
+                "With several terms, `training_step` must get each Gaussian term's loss by "
+                "calling its likelihood. `F.mse_loss` would leave out the noise that weighs it."
+            )
+        return self.loss_factor * max(scales) * self.settings.temperature / self.n_observations
+
+    def begin(self, optimizers: Sequence[Optimizer], first: Sample) -> None:
+        """Set the values that a new fit starts from."""
+        if isinstance(own := self.objective.likelihood, Gaussian):
+            own.start_from(
+                torch.cat(first.ranks.gather(self.survey.terms[0][0].target.flatten().cpu()))
+            )
+        self.read_precision(optimizers)
+        if not (self.is_fixed or self.prior.mean):
+            with guarded(
+                self.objective,
+                [n for n in self.subset if self.parameters[n].is_floating_point()],
+                first.ranks,
+            ) as weights:
+                batches = Curvature(self.objective, weights, first).first_batch("ggn")
+                found = set().union(*first.ranks.gather(set().union(*map(scale_free, batches))))
+                self.prior.anchor({name: w for name, w in weights.items() if name in found})
+
+    def read_precision(self, optimizers: Sequence[Optimizer]) -> None:
+        """Take the precision that the user gave, or else what their weight decay implies."""
+        if self.settings.prior_precision is not None:
+            self.prior.assign(self.settings.prior_precision, self.prior.groups(self.covered))
+        else:
+            for index, decay in self._decay_by_group(optimizers).items():
+                self.prior.precision.values[index] = decay / self.decay_scale
+
+    def apply(self) -> None:
+        """Make training feel the present prior."""
+        if not self.is_fixed:
+            self.penalty.cover(
+                {name: self.parameters[name] for name in self.covered}, self.decay_scale
+            )
+
+    def estimate(
+        self, sample: Sample, optimizers: Sequence[Optimizer], *, update: bool
+    ) -> Evidence:
+        """Estimate the evidence, and maybe move the hyperparameters. If it raises, none moves."""
+        if self.is_fixed:
+            self.read_precision(optimizers)
+        with guarded(self.objective, self._candidates(optimizers), sample.ranks) as weights:
+            curvature = Curvature(self.objective, weights, sample)
+            estimate = Estimate(curvature, self.prior, self.settings.estimator)
+            values = self.updater(estimate) if update else {}
+        if update:
+            self.covered, self.n_observations = (
+                curvature.survey.used,
+                curvature.survey.n_observations,
+            )
+            self.prior.precision.values.copy_(values.pop("prior_precision"))
+            self.restore(values)
+            if self.is_fixed:
+                self.read_precision(optimizers)
+            self.apply()
+        return estimate.evidence
+
+    def plan(self, first: Sample, n_examples: int) -> tuple[LogDetEstimator, dict[str, str]]:
+        """The estimator, and how it will treat each weight. Raises now if it would be too large."""
+        with guarded(self.objective, self.covered, first.ranks) as weights:
+            curvature = Curvature(self.objective, weights, first)
+            growth = n_examples / curvature.survey.n_examples
+            estimator = self.settings.estimator.resolve(curvature, growth)
+            return estimator, estimator.plan(curvature, growth)
+
+    def restore(self, values: dict[str, Tensor]) -> None:
+        """Write ``values`` into the declared hyperparameters."""
+        for name, hyperparameter in self.objective.hyperparameters.items():
+            hyperparameter.value.copy_(values.get(name, hyperparameter.value))
+
+    def note_losses(self, called: set[nn.Module]) -> None:
+        """Remember which likelihoods ``training_step`` calls for its loss."""
+        self.called = [own in called for own in self.likelihoods]
+        self.apply()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values for a checkpoint."""
+        return {
+            "precision": dict(
+                zip(self.prior.names, self.prior.precision.values.tolist(), strict=True)
+            ),
+            "group_of": self.prior.precision.group_of,
+            "n_data": self.survey.n_data,
+            "mean": self.prior.mean,
+            "anchors": self.prior.anchors,
+            "covered": self.covered,
+            "n_observations": self.n_observations,
+            "loss_factor": self.loss_factor,
+            "called": self.called,
+            "updater": self.updater.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what :meth:`state_dict` gave."""
+        if list(state["precision"]) != self.prior.names or bool(state["mean"]) != bool(
+            self.prior.mean
+        ):
+            raise SetupError(
+                f"The checkpoint's prior, with the groups {list(state['precision'])}, is not this "
+                "tuner's. Resume with the same `prior`, `prior_mean` and `subset`, or load the "
+                "weights alone with `load_from_checkpoint`."
+            )
+        self.prior.assign(state["precision"], self.prior.groups(self.subset))
+        self.prior.mean = {n: mean.to(self.parameters[n]) for n, mean in state["mean"].items()}
+        self.prior.anchors = state["anchors"]
+        self.covered, self.n_observations = state["covered"], state["n_observations"]
+        self.loss_factor, self.called = state["loss_factor"], state["called"]
+        self.updater.load_state_dict(state["updater"])
+
+    def _trainable(self, optimizers: Sequence[Optimizer]) -> list[str]:
+        trained = own_decay(optimizers, coupled_only=False)
+        return [name for name, p in self.parameters.items() if p.requires_grad and p in trained]
+
+    def _candidates(self, optimizers: Sequence[Optimizer]) -> list[str]:
+        subset = set(self.subset)
+        return [name for name in self._trainable(optimizers) if name in subset]
+
+    def _decay_by_group(self, optimizers: Sequence[Optimizer]) -> dict[int, float]:
+        decay = own_decay(optimizers, coupled_only=True)
+        largest: dict[int, float] = {}
+        for name, index in self.prior.precision.group_of.items():
+            if value := decay.get(self.parameters[name]):
+                largest[index] = max(value, largest.get(index, 0))
+        return largest
+
+    def _group_labels(self, optimizers: Sequence[Optimizer]) -> dict[str, str]:
+        """A fixed prior has one group for each weight decay that the optimizers use."""
+        if not self.is_fixed:
+            return group_labels(self.subset, self.settings.prior)
+        decay = own_decay(optimizers, coupled_only=True)
+        labels = {name: f"decay_{decay.get(self.parameters[name], 0):g}" for name in self.subset}
+        return labels if len(set(labels.values())) > 1 else group_labels(self.subset, "scalar")

@@ -1,0 +1,60 @@
+"""The tuner's arguments, checked."""
+
+from dataclasses import dataclass
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.estimators.probing import require_positive
+from lightning_marglik.likelihoods import Likelihood, as_likelihood
+from lightning_marglik.priors import Grouping, Patterns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See :class:`~lightning_marglik.MarginalLikelihoodTuner` for what each one means."""
+
+    likelihood: str | Likelihood | None
+    prior: Grouping
+    prior_precision: float | dict[str, float] | None
+    prior_mean: str
+    estimator: LogDetEstimator
+    subset: Patterns
+    n_data: int | None
+    burn_in: int | float
+    every_n_epochs: int | None
+    every_n_steps: int | None
+    hyper_steps: int
+    max_examples: int | None
+    fixed_point: bool
+    gradient_clip_val: float | None
+    check_loss: bool
+    temperature: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.likelihood is not None:
+            as_likelihood(self.likelihood)
+        if isinstance(self.prior, str) and self.prior not in ("scalar", "layerwise", "fixed"):
+            raise SetupError(
+                '`prior` must be "scalar", "layerwise", "fixed" or a dict of parameter-name '
+                f"patterns by group name, got {self.prior!r}."
+            )
+        if self.prior_mean not in ("zero", "initial"):
+            raise SetupError(f'`prior_mean` must be "zero" or "initial", got {self.prior_mean!r}.')
+        if self.prior_mean == "initial" and self.prior == "fixed":
+            raise SetupError('`prior_mean="initial"` needs a tuned prior: "fixed" applies none.')
+        if not isinstance(self.estimator, LogDetEstimator):
+            raise SetupError(
+                f"`estimator` must be an object such as KFAC(), got {self.estimator!r}."
+            )
+        if self.burn_in < 0 or (isinstance(self.burn_in, float) and self.burn_in >= 1):
+            raise SetupError(
+                f"`burn_in` must be a fraction below 1 or a number of epochs, got {self.burn_in}."
+            )
+        if self.every_n_epochs and self.every_n_steps:
+            raise SetupError("Give `every_n_epochs` or `every_n_steps`, not both.")
+        counts = ("n_data", "every_n_epochs", "every_n_steps", "hyper_steps", "max_examples")
+        sizes = (*counts, "gradient_clip_val", "temperature")
+        require_positive(**{name: getattr(self, name) for name in sizes})
+        if not isinstance(self.prior_precision, dict):
+            require_positive(prior_precision=self.prior_precision)

@@ -1,0 +1,312 @@
+"""The callback: it decides when work is due, and delegates."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_marglik.callback import report
+from lightning_marglik.callback.fit import Fit
+from lightning_marglik.callback.results import at_tuned_values
+from lightning_marglik.callback.schedule import Schedule
+from lightning_marglik.callback.settings import Settings
+from lightning_marglik.errors import NonFiniteError, SetupError
+from lightning_marglik.estimators import Auto, LogDetEstimator
+from lightning_marglik.evidence import Estimate, Evidence
+from lightning_marglik.hyperparameters import Hyperparameter
+from lightning_marglik.likelihoods import Likelihood
+from lightning_marglik.posterior import Posterior
+from lightning_marglik.priors import Patterns
+
+FORMAT = 1
+"""The version of the state that the tuner saves in checkpoints."""
+
+_REFUSED = (
+    "FSDPStrategy",
+    "DeepSpeedStrategy",
+    "ModelParallelStrategy",
+    "XLAStrategy",
+    "SingleDeviceXLAStrategy",
+)
+
+
+class MarginalLikelihoodTuner(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Tunes weight decay and declared hyperparameters during training, by the Laplace evidence.
+
+    After burn-in it samples the epoch's batches, estimates the evidence on them, and moves the
+    hyperparameters. It applies the tuned prior to training in place of the optimizer's own decay.
+
+    Args:
+        likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, a ``Likelihood``, or
+            ``None`` for the module's only ``Likelihood`` attribute.
+        prior: ``"scalar"``, ``"layerwise"``, parameter-name patterns by group name, or
+            ``"fixed"``, which leaves training's own weight decay alone.
+        prior_precision: Where tuning starts: one value, or one for each group. By default what
+            the optimizer's coupled ``weight_decay`` amounts to, or 1 without one.
+        prior_mean: ``"zero"``, or ``"initial"`` to shrink toward the weights at the start.
+        estimator: Of the log determinant. By default :class:`~.estimators.Auto`.
+        subset: ``"all"``, ``"last_layer"``, or parameter-name patterns. Other weights keep the
+            optimizer's own decay.
+        n_data: The number of training examples, where the loader does not make it certain.
+        burn_in: A float is a fraction of training, and an int a number of epochs.
+        every_n_epochs: Between updates. By default 1, or more if the default estimator's updates
+            would outweigh the training between them.
+        every_n_steps: Update within epochs instead, after this many optimizer steps.
+        hyper_steps: The hyper-optimizer's steps in one update.
+        max_examples: Sampled for one update, over all ranks, in whole batches. ``None`` takes all.
+        fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
+        gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
+        check_loss: ``False`` skips the check that the training loss is the likelihood's.
+        temperature: Divides the log likelihood. Above 1 the data count less, and decay is stronger.
+        seed: For the tuner's own randomness. It never draws from the global streams.
+
+    Attributes:
+        hyperparameters: The present values by name, on the CPU.
+        history: A dict for each update: ``epoch``, ``step``, ``log_evidence`` per example, the
+            fields of its :class:`Evidence`, and the ``hyperparameters`` that it led to.
+
+    Example:
+        >>> import lightning as L
+        >>> tuner = MarginalLikelihoodTuner(likelihood="categorical")
+        >>> trainer = L.Trainer(max_epochs=100, callbacks=[tuner])
+    """
+
+    def __init__(
+        self,
+        *,
+        likelihood: str | Likelihood | None = None,
+        prior: str | dict[str, str | list[str]] = "scalar",
+        prior_precision: float | dict[str, float] | None = None,
+        prior_mean: str = "zero",
+        estimator: LogDetEstimator | None = None,
+        subset: str | list[str] = "all",
+        n_data: int | None = None,
+        burn_in: int | float = 0.1,
+        every_n_epochs: int | None = None,
+        every_n_steps: int | None = None,
+        hyper_steps: int = 30,
+        max_examples: int | None = 2048,
+        fixed_point: bool = True,
+        gradient_clip_val: float | None = None,
+        check_loss: bool = True,
+        temperature: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        self.settings = Settings(
+            likelihood=likelihood,
+            prior=prior,
+            prior_precision=prior_precision,
+            prior_mean=prior_mean,
+            estimator=Auto() if estimator is None else estimator,
+            subset=subset,
+            n_data=n_data,
+            burn_in=burn_in,
+            every_n_epochs=every_n_epochs,
+            every_n_steps=every_n_steps,
+            hyper_steps=hyper_steps,
+            max_examples=max_examples,
+            fixed_point=fixed_point,
+            gradient_clip_val=gradient_clip_val,
+            check_loss=check_loss,
+            temperature=temperature,
+            seed=seed,
+        )
+        self.history: list[dict[str, Any]] = []
+        self.hyperparameters: dict[str, Tensor] = {}
+        self._saved: dict[str, Any] = {}
+        self._fit: Fit | None = None
+
+    def penalty(self) -> Tensor:
+        """The prior's term of the training loss, for those who want to add it themselves.
+
+        In a step that backpropagates it, the tuner does not apply the prior again. It is zero
+        before training starts, and with ``prior="fixed"``.
+        """
+        return self._fit.run.penalty.value() if self._fit else torch.zeros(())
+
+    @torch.inference_mode(False)
+    def evidence(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        *,
+        estimator: LogDetEstimator | None = None,
+        subset: Patterns | None = None,
+    ) -> Evidence:
+        """An accurate estimate over all the training data, at the tuned values, with its error.
+
+        Args:
+            model: The module that was tuned, with the weights to judge.
+            loader: The training data. It is read once, and held in memory.
+            estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
+            subset: Fewer weights than were tuned, such as ``"last_layer"``.
+        """
+        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
+            return Estimate(*parts, estimator or Auto(precise=True)).evidence
+
+    @torch.inference_mode(False)
+    def posterior(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        *,
+        estimator: LogDetEstimator | None = None,
+        subset: Patterns | None = None,
+    ) -> Posterior:
+        """The Laplace posterior at the tuned values, to predict with uncertainty.
+
+        Args:
+            model: The module that was tuned. The posterior keeps a copy.
+            loader: The training data. It is read once, and held in memory.
+            estimator: ``Exact``, ``KFAC`` or ``Diagonal``. By default ``Exact`` up to a matrix
+                of side 4,000, and ``KFAC`` beyond.
+            subset: Fewer weights than were tuned, such as ``"last_layer"``.
+        """
+        own = copy.deepcopy(model)
+        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
+            curvature, prior = parts
+            return Posterior.fit(curvature, prior.precision, estimator, own)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+        if stage == "fit" and any(kind in _REFUSED for kind in kinds):
+            raise SetupError(
+                f"{kinds[0]} is not supported: the tuner needs all the weights on each rank, as "
+                'plain tensors. Use one device or `strategy="ddp"`.'
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._saved = self.state_dict() if trainer.global_step else {}
+        if not self._saved:
+            self.history, self.hyperparameters = [], {}
+        self._fit, self._schedule = (
+            None,
+            Schedule(trainer, self.settings, self._saved.get("schedule")),
+        )
+        if problem := self._schedule.problem():
+            rank_zero_warn(f"MarginalLikelihoodTuner will not affect this run: {problem}.")
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._schedule.close(trainer.current_epoch - 1)
+        if self._fit is None:
+            with _skipping("a batch at start-up"):
+                self._fit = Fit(trainer, self.settings, batch, self._schedule, self._saved)
+                self.hyperparameters = self._fit.run.values
+        if self._fit:
+            self._fit.before_batch(batch, batch_idx)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if self._fit:
+            self._fit.before_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+        if self._fit:
+            self._fit.before_step(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.after_batch()
+            self._schedule.after_batch(batch_idx)
+            if self.settings.every_n_steps and self._schedule.owed:
+                self._update(self._fit)
+            elif _is_monitored(trainer) and report.EVIDENCE not in trainer.callback_metrics:
+                self._measure(self._fit)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._schedule.close(trainer.current_epoch)
+        if self._fit and self._fit.reservoir:
+            if self._schedule.owed:
+                self._update(self._fit)
+            elif _is_monitored(trainer):
+                self._measure(self._fit)
+            if not self.settings.every_n_steps:
+                self._fit.reservoir.clear()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._fit is None:
+            return
+        # A run resumed from after an epoch's last batch has no batch to make its update from.
+        if self._fit.has_seen_last_batch:
+            self.on_train_epoch_end(trainer, pl_module)
+            checkpoint.get("callbacks", {})[self.state_key] = self.state_dict()
+        for name, module in pl_module.named_modules(remove_duplicate=False):
+            if isinstance(module, Hyperparameter) and f"{name}.value" in checkpoint["state_dict"]:
+                checkpoint["state_dict"][f"{name}.value"] = module.value.clone()
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit:
+            self._fit.run.restore(self.hyperparameters)  # Weight averaging averages buffers too.
+            self._fit.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit:
+            self._fit.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only, so that checkpoints load with ``weights_only=True``."""
+        if self._fit is None:
+            return self._saved
+        return {
+            "format": FORMAT,
+            "history": list(self.history),
+            "hyperparameters": self.hyperparameters,
+            "schedule": self._schedule.state_dict(),
+            "run": self._fit.run.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the history and the values now, and the rest when training resumes."""
+        if state_dict.get("format", FORMAT) > FORMAT:
+            raise SetupError(
+                f"The checkpoint's tuner state has format {state_dict['format']}, and this version "
+                f"reads up to {FORMAT}. Upgrade lightning_marglik."
+            )
+        self._saved, self._fit = state_dict, None
+        self.history = list(state_dict.get("history", []))
+        self.hyperparameters = dict(state_dict.get("hyperparameters", {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the results and the saved state, and no hold on the Trainer."""
+        kept = {name: value for name, value in vars(self).items() if name != "_schedule"}
+        return kept | {"_saved": self.state_dict(), "_fit": None}
+
+    @torch.inference_mode(False)
+    def _update(self, fit: Fit) -> None:
+        while self._schedule.owed:
+            epoch = self._schedule.owed.pop(0)
+            with _skipping(f"the update of epoch {epoch}"):
+                evidence = fit.estimate(update=True)
+                self.hyperparameters = fit.run.values
+                step = fit.trainer.global_step
+                self.history.append(report.record(evidence, self.hyperparameters, epoch, step))
+                report.log(fit.trainer, evidence, self.hyperparameters)
+        fit.reservoir.clear()
+
+    @torch.inference_mode(False)
+    def _measure(self, fit: Fit) -> None:
+        """Log the evidence and change nothing, so that whatever monitors it finds a value."""
+        with _skipping("an estimate"):
+            report.log(fit.trainer, fit.estimate(update=False), self.hyperparameters)
+
+
+@contextmanager
+def _skipping(what: str) -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError as error:
+        rank_zero_warn(f"MarginalLikelihoodTuner skipped {what} and keeps its values. {error}")
+
+
+def _is_monitored(trainer: Any) -> bool:
+    return any(str(getattr(c, "monitor", "")).startswith("marglik/") for c in trainer.callbacks)

@@ -1,0 +1,7 @@
+"""From batches to the curvature that estimators consume."""
+
+from lightning_marglik.curvature.columns import Column
+from lightning_marglik.curvature.linearization import Linearization
+from lightning_marglik.curvature.sample import Curvature, Sample
+
+__all__ = ["Column", "Curvature", "Linearization", "Sample"]

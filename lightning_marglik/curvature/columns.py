@@ -1,0 +1,123 @@
+"""One backward pass, read as one gradient per example."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature.rules import Lookup, Matmul, Product
+from lightning_marglik.curvature.sites import Site, deltas
+
+_CHUNK = 2**24  # Elements of per-example gradients to hold at once.
+
+
+class Column:
+    """``Jₙᵀ vₙ`` for every example ``n`` of a batch, and one output direction ``vₙ`` for each.
+
+    The batch's curvature is the sum of these vectors' outer products, over examples and columns.
+
+    Attributes:
+        cotangent: The directions, in the shape of the output.
+    """
+
+    def __init__(
+        self,
+        output: Tensor,
+        cotangent: Tensor,
+        weights: Mapping[str, Tensor],
+        sites: Mapping[str, list[Site] | None],
+    ) -> None:
+        self.cotangent = cotangent
+        self._output, self._weights, self._sites = output, weights, sites
+        self._differentiable = torch.is_grad_enabled()
+        nodes = [site.rule.node for uses in sites.values() for site in uses or ()]
+        self._deltas = deltas(output, nodes, cotangent, self._differentiable)
+
+    def delta(self, site: Site) -> Tensor:
+        """The gradient at a site's output, as ``(examples, rows, ...)``."""
+        return site.rows(self._deltas[site.rule.node])
+
+    def gradients(self, name: str) -> Tensor:
+        """Each example's gradient for one weight, as ``(examples, *weight.shape)``."""
+        return torch.cat(list(self._chunks(name)))
+
+    def joined(self, names: Iterable[str]) -> Tensor:
+        """Each example's gradient for these weights as one row, with zeros for unused weights."""
+        examples = len(self._output)
+        blocks = [
+            self.gradients(name).reshape(examples, -1)
+            if name in self._sites
+            else self._output.new_zeros(examples, self._weights[name].numel())
+            for name in names
+        ]
+        return torch.cat(blocks, 1)
+
+    def squares(self, name: str) -> Tensor:
+        """The sum over examples of the squared gradients, without forming them if possible."""
+        if site := self.lone_site(name):
+            if isinstance(site.rule, Product) and site.inputs.shape[1:3] == (1, 1):
+                delta, inputs = self.delta(site).square(), site.inputs.square()
+                total = site.rule.gradients(inputs.transpose(0, 1), delta.transpose(0, 1))
+                return site.to_weight(total)[0]
+            if isinstance(site.rule, Lookup):
+                return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
+        return torch.stack([chunk.square().sum(0) for chunk in self._chunks(name)]).sum(0)
+
+    def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """``(a, δ)`` if each example's gradient is the matrix ``δₙ aₙᵀ``, as in a plain Linear."""
+        site = self.lone_site(name)
+        if site and isinstance(site.rule, Matmul) and site.inputs.shape[1] == 1:
+            return site.inputs.flatten(1), self.delta(site).flatten(1)
+        return None
+
+    def lone_site(self, name: str) -> Site | None:
+        """The weight's site, if it is used once and whole."""
+        sites = self._sites[name]
+        return sites[0] if sites and len(sites) == 1 and sites[0].is_direct else None
+
+    def _chunks(self, name: str) -> Iterator[Tensor]:
+        sites = self._sites[name]
+        if sites is None:
+            yield self._one_by_one[name]
+            return
+        size = max(1, _CHUNK // self._weights[name].numel())
+        rows = [self.delta(site) for site in sites]
+        for start in range(0, len(self._output), size):
+            part = slice(start, start + size)
+            first, *others = (
+                site.to_weight(site.rule.gradients(_part(site.inputs, part), delta[part]))
+                for site, delta in zip(sites, rows, strict=True)
+            )
+            yield sum(others, first)
+
+    @cached_property
+    def _one_by_one(self) -> dict[str, Tensor]:
+        """Gradients of the weights without a rule, by one backward pass per example."""
+        weights = {name: self._weights[name] for name, uses in self._sites.items() if uses is None}
+        masks = torch.eye(len(self._output)).to(self._output)
+        per_example = [
+            torch.autograd.grad(
+                self._output,
+                list(weights.values()),
+                self.cotangent * mask.reshape(-1, *[1] * (self._output.ndim - 1)),
+                retain_graph=True,
+                create_graph=self._differentiable,
+            )
+            for mask in masks
+        ]
+        return {
+            name: torch.stack([gradient.to_dense() for gradient in gradients])
+            for name, gradients in zip(weights, zip(*per_example, strict=True), strict=True)
+        }
+
+
+def _part(inputs: Tensor | None, examples: slice) -> Tensor | None:
+    return None if inputs is None else inputs[examples]
+
+
+def _lookup_squares(site: Site, delta: Tensor) -> Tensor:
+    """A token that occurs twice in an example has its rows added before they are squared."""
+    same_token = site.inputs[:, :, None] == site.inputs[:, None, :]
+    squares = delta * (same_token.to(delta.dtype) @ delta)
+    return site.rule.gradients(site.inputs.flatten()[None], squares.flatten(0, 1)[None])

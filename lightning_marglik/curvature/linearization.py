@@ -1,0 +1,124 @@
+"""The network and its likelihood, linearised on one batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature.columns import Column
+from lightning_marglik.curvature.sites import Site, SiteFinder
+from lightning_marglik.errors import SetupError
+from lightning_marglik.hyperparameters import current
+from lightning_marglik.likelihoods.base import LinearMap
+from lightning_marglik.objective import Term
+
+
+class Linearization:
+    """One term's share of the curvature on one batch, ``Mᵀ M``, through its root ``M = Rᵀ J``.
+
+    ``M`` has ``width`` rows for each example: one per output for the GGN, and a single one for
+    the sampled and the empirical Fisher. If it is made and used with gradients enabled, its
+    results can be differentiated in the hyperparameters.
+
+    Attributes:
+        weights: The tensors that ``J`` differentiates in, by name.
+        shape: ``(examples, width)``.
+        root: ``R``, from that shape to the output's.
+    """
+
+    def __init__(
+        self,
+        term: Term,
+        scale: float,
+        weights: Mapping[str, Tensor],
+        kind: str,
+        signs: Tensor | None,
+        find_sites: SiteFinder,
+    ) -> None:
+        self.term, self.scale, self.weights = term, scale, weights
+        self.shape = (len(term.output), term.output[0].numel() if kind == "ggn" else 1)
+        self.root = _root(term, scale, kind, signs)
+        self._find_sites = find_sites
+
+    @cached_property
+    def sites(self) -> dict[str, list[Site] | None]:
+        """Where each weight that this batch uses meets the examples."""
+        return self._find_sites(self.term.output, self.weights)
+
+    def directions(self) -> Iterator[Tensor]:
+        """The columns of ``R``, one for every example at a time, in the shape of the output."""
+        for index in range(self.shape[1]):
+            coefficients = self.term.output.new_zeros(self.shape)
+            coefficients[:, index] = 1
+            yield self.root(coefficients)
+
+    def columns(self) -> Iterator[Column]:
+        """The rows of ``M``, one for every example at a time. Each costs a backward pass."""
+        for direction in self.directions():
+            yield Column(self.term.output, direction, self.weights, self.sites)
+
+    def pull(self, coefficients: Tensor) -> Sequence[Tensor]:
+        """``Mᵀ`` times a tensor of this ``shape``, as one tensor per weight."""
+        gradients = torch.autograd.grad(
+            self.term.output,
+            list(self.weights.values()),
+            self.root(coefficients),
+            retain_graph=True,
+            create_graph=torch.is_grad_enabled(),
+            materialize_grads=True,
+        )
+        return [gradient.to_dense() for gradient in gradients]
+
+    def push(self, direction: Sequence[Tensor]) -> Tensor:
+        """``M`` times one tensor per weight. Never differentiable."""
+        coefficients, pulled = self._transposable
+        used = [i for i, gradient in enumerate(pulled) if gradient.requires_grad]
+        return torch.autograd.grad(
+            [pulled[i] for i in used],
+            coefficients,
+            [direction[i] for i in used],
+            retain_graph=True,
+            materialize_grads=True,
+        )[0]
+
+    def check_push(self) -> None:
+        """Refuse a network whose second derivative silently leaves something out."""
+        coefficients = torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
+        coefficients = coefficients.to(self.term.output)
+        pulled = self.pull(coefficients)
+        expected = torch.stack([part.square().sum() for part in pulled]).sum()
+        advice = "Use `KFAC()`, `Diagonal()` or `Exact()`, which need one derivative only."
+        try:
+            actual = (self.push(pulled) * coefficients).sum()
+        except RuntimeError as error:
+            raise SetupError(f"The network has no second derivative: {error}\n{advice}") from error
+        if (actual - expected).abs() > 1e-2 * expected:
+            raise SetupError(
+                "The network's second derivative is incomplete, as with a `once_differentiable` "
+                f"function. {advice}"
+            )
+
+    @cached_property
+    def _transposable(self) -> tuple[Tensor, Sequence[Tensor]]:
+        # `pull` is linear, so its own backward pass is `push`. Forward mode would be shorter, but
+        # many operations lack it, and it is wrong for an Embedding with `padding_idx`.
+        with torch.enable_grad():
+            coefficients = self.term.output.new_zeros(self.shape, requires_grad=True)
+            return coefficients, self.pull(coefficients)
+
+
+def _root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
+    output, target, likelihood = term.output, term.target, term.likelihood
+    root_scale = (scale * current(term.weight, output)).sqrt()
+    if kind == "ggn":
+        root = likelihood.hessian_root(output, target)
+        return lambda coefficients: root(root_scale * coefficients.reshape(output.shape))
+    if signs is not None:
+        direction = likelihood.hessian_root(output, target)(signs)
+    else:
+        with torch.enable_grad():
+            total = likelihood.log_prob(output, target).sum()
+        (direction,) = torch.autograd.grad(total, output, None, True, torch.is_grad_enabled())
+    scaled = root_scale * direction
+    return lambda coefficients: scaled * coefficients.reshape(-1, *[1] * (output.ndim - 1))

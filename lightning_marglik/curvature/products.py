@@ -1,0 +1,136 @@
+"""Products with the curvature, which is never formed."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature.linearization import Linearization
+from lightning_marglik.curvature.sample import Curvature
+from lightning_marglik.priors import Precision
+
+
+class Products:
+    """``S``, the smaller of ``Wᵀ W`` and ``W Wᵀ`` for the whitened root ``W = M Λ^-1/2``.
+
+    Both have the log determinant that the evidence needs. Calling this multiplies a block of
+    vectors, ``(vectors, size)``, which every rank holds in full.
+
+    Args:
+        curvature: The sample.
+        precision: ``Λ``.
+        kind: The GGN or a Fisher.
+        memory: If all the batches' graphs fit in this many bytes, they are kept between products.
+
+    Attributes:
+        size: The side of ``S``.
+        count: How many vectors it has multiplied.
+    """
+
+    def __init__(
+        self, curvature: Curvature, precision: Precision, kind: str, memory: float
+    ) -> None:
+        self.curvature, self.kind, self.count = curvature, kind, 0
+        self.like = next(iter(curvature.weights.values())).new_empty(0)
+        self._std = precision.per_element(curvature.weights).rsqrt().to(self.like)
+        rows, rank = curvature.rows(kind), curvature.ranks.index
+        self._rows = sum(map(sum, rows))
+        ends = list(accumulate(rows[rank], initial=sum(map(sum, rows[:rank]))))
+        self._spans = list(map(slice, ends, ends[1:]))
+        self.in_weight_space = curvature.n_weights <= self._rows
+        self.size = min(curvature.n_weights, self._rows)
+        self._chunk = max(1, int(memory / (4 * self._std.nbytes)))
+        fits = _graph_bytes(curvature, kind) * len(curvature.sample.batches) <= memory
+        self._kept = list(curvature.batches(kind)) if fits else None
+
+    def __call__(self, block: Tensor) -> Tensor:
+        self.count += len(block)
+        if self.in_weight_space:
+            return self._weights_to_weights(block)
+        return torch.cat([self.push(self.pull(part)) for part in block.split(self._chunk)])
+
+    def pull(self, block: Tensor) -> Tensor:
+        """``Wᵀ`` times each vector."""
+        result = block.new_zeros(len(block), len(self._std))
+        totals = self._unflatten(result)
+        for batch, span in self._batches():
+            for total, vector in zip(totals, block, strict=True):
+                torch._foreach_add_(total, list(batch.pull(vector[span].view(batch.shape))))
+        return self.curvature.ranks.sum(result).mul_(self._std)
+
+    def push(self, block: Tensor) -> Tensor:
+        """``W`` times each vector."""
+        result = block.new_zeros(len(block), self._rows)
+        directions = self._unflatten(block * self._std)
+        for batch, span in self._batches():
+            result[:, span] = torch.stack([batch.push(d).flatten() for d in directions])
+        return self.curvature.ranks.sum(result)
+
+    def effective_parameters(self, probes: Tensor, lost: Tensor) -> dict[str, Tensor]:
+        """Each weight's share of ``tr(S (I + S)⁻¹)``, summed over the probes.
+
+        ``lost`` is ``v - (I + S)^-1/2 v`` for each probe ``v``.
+        """
+        if self.in_weight_space:
+            shares = (lost * (2 * probes - lost)).sum(0)
+        else:
+            parts = (probes - lost).split(self._chunk)
+            shares = sum((self.pull(part).square_().sum(0) for part in parts), 0 * self._std)
+        sums = [part.sum() for part in self._unflatten(shares[None])[0]]
+        return dict(zip(self.curvature.weights, sums, strict=True))
+
+    def hypergradient(self, draws: Tensor) -> dict[str, Tensor]:
+        """``Σ ∂(xᵀ S x)/∂φ`` over the vectors ``x``, which are held fixed."""
+
+        def parts() -> Iterator[Tensor]:
+            for block in draws.split(self._chunk):
+                with torch.no_grad():
+                    left = self.push(block) if self.in_weight_space else block
+                    right = block if self.in_weight_space else self.pull(block)
+                directions = self._unflatten(right * self._std)
+                for batch, span in zip(self.curvature.batches(self.kind), self._spans, strict=True):
+                    for vector, direction in zip(left, directions, strict=True):
+                        pairs = zip(
+                            batch.pull(vector[span].view(batch.shape)), direction, strict=True
+                        )
+                        yield 2 * torch.stack([(a * b).sum() for a, b in pairs]).sum()
+
+        return self.curvature.hypergradient(parts())
+
+    def _weights_to_weights(self, block: Tensor) -> Tensor:
+        result = torch.zeros_like(block)
+        totals, directions = self._unflatten(result), self._unflatten(block * self._std)
+        for batch, _ in self._batches():
+            for total, direction in zip(totals, directions, strict=True):
+                torch._foreach_add_(total, list(batch.pull(batch.push(direction))))
+        return self.curvature.ranks.sum(result).mul_(self._std)
+
+    def _batches(self) -> Iterable[tuple[Linearization, slice]]:
+        if self._kept is None:
+            return zip(self.curvature.batches(self.kind), self._spans, strict=True)
+        self.curvature.sample.tick()
+        return zip(self._kept, self._spans, strict=True)
+
+    def _unflatten(self, block: Tensor) -> list[list[Tensor]]:
+        weights = self.curvature.weights.values()
+        sizes = [weight.numel() for weight in weights]
+        return [
+            [part.view(w.shape) for part, w in zip(vector.split(sizes), weights, strict=True)]
+            for vector in block
+        ]
+
+
+def _graph_bytes(curvature: Curvature, kind: str) -> int:
+    """What the first batch keeps alive between products. Also checks that they are right."""
+    storages: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        for batch in curvature.first_batch(kind):
+            batch.check_push()
+    return sum(storages.values())

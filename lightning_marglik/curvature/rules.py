@@ -1,0 +1,227 @@
+"""How each kind of operation turns its output's gradient into one gradient per example.
+
+A rule sees both the operation's input and its output's gradient as *rows*: slices along the
+first dimension that each belong to one example. ``RULES`` lists the operations that have one.
+Any other operation takes one backward pass per example, which is slow and just as right.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Rule(ABC):
+    """One operand of one operation in the autograd graph.
+
+    Attributes:
+        shape: The operand's shape.
+    """
+
+    def __init__(self, node: Any, slot: int) -> None:
+        self.node = node
+        producer, result = node.next_functions[slot]
+        self.shape = tuple(producer._input_metadata[result].shape)
+
+    @abstractmethod
+    def inputs(self) -> Tensor | None:
+        """The rows of whatever the operand is combined with."""
+
+    def rows(self, delta: Tensor) -> Tensor:
+        """The rows of the output's gradient."""
+        return delta
+
+    @abstractmethod
+    def gradients(self, inputs: Any, delta: Tensor) -> Tensor:
+        """From ``(examples, rows, ...)`` of each to ``(examples, *shape)``."""
+
+
+class Product(Rule):
+    """A weight matrix times vectors. Rows are ``(rows, positions, groups, features)``."""
+
+    def gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
+        return self.as_operand(torch.einsum("brtgo,brtgi->bgoi", delta, inputs))
+
+    @abstractmethod
+    def as_operand(self, matrices: Tensor) -> Tensor:
+        """From ``(..., groups, out, in)`` to ``(..., *shape)``."""
+
+
+class Matmul(Product):
+    """``x @ weight``: Linear, attention's projections and the cells of an RNN."""
+
+    def inputs(self) -> Tensor:
+        x = self.node._saved_mat1 if hasattr(self.node, "_saved_mat1") else self.node._saved_self
+        return x[:, None, None]
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return _times(getattr(self.node, "_saved_alpha", 1), delta)[:, None, None]
+
+    def as_operand(self, matrices: Tensor) -> Tensor:
+        return matrices.squeeze(-3).mT
+
+
+class Convolution(Product):
+    """A convolution in any number of dimensions, as a product with patches of its input."""
+
+    def inputs(self) -> Tensor:
+        return _patches(self.node._saved_input, self.node, self.shape[2:])
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return _by_position(delta, self.node._saved_groups)
+
+    def as_operand(self, matrices: Tensor) -> Tensor:
+        kernels = matrices.flatten(-3, -2).unflatten(-1, (*self.shape[2:], self.shape[1]))
+        return kernels.movedim(-1, 1 - len(self.shape))
+
+
+class TransposedConvolution(Convolution):
+    """The same product with the roles of the input and the output's gradient exchanged."""
+
+    def inputs(self) -> Tensor:
+        return _by_position(self.node._saved_input, self.node._saved_groups)
+
+    def rows(self, delta: Tensor) -> Tensor:
+        positions = self.node._saved_input.shape[2:]
+        return _patches(delta, self.node, self.shape[2:], positions)
+
+    def as_operand(self, matrices: Tensor) -> Tensor:
+        return super().as_operand(matrices.mT)
+
+
+class Lookup(Rule):
+    """An Embedding. Its inputs are indices."""
+
+    def inputs(self) -> Tensor:
+        return self.node._saved_indices.flatten().long()
+
+    def rows(self, delta: Tensor) -> Tensor:
+        padding = self.node._saved_padding_idx % 2**63  # Far out of range when there is none.
+        return delta.reshape(-1, self.shape[1]) * (self.inputs() != padding)[:, None]
+
+    def gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
+        table = delta.new_zeros(len(delta), *self.shape)
+        return table.scatter_add(1, inputs[..., None].expand_as(delta), delta)
+
+
+class Broadcast(Rule):
+    """An operand that is added, or multiplied with ``other``, element by element.
+
+    Biases, the gains of normalisation layers and most bare parameters are used like this.
+    """
+
+    def __init__(
+        self,
+        node: Any,
+        slot: int,
+        other: Callable[[Any], Tensor] | None = None,
+        *,
+        per_channel: bool = False,
+        factor: float = 1,
+    ) -> None:
+        super().__init__(node, slot)
+        self.other, self.factor = other, factor
+        self.output_shape = tuple(node._input_metadata[0].shape)
+        spare = (1,) * (len(self.output_shape) - len(self.shape))
+        aligned = (1, *self.shape, *spare[1:]) if per_channel else (*spare, *self.shape)
+        self.shared = [dim for dim, size in enumerate(aligned) if size == 1]
+
+    def inputs(self) -> Tensor | None:
+        return self.other and self._rows(self.other(self.node).expand(self.output_shape))
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return self._rows(_times(self.factor, delta))
+
+    def gradients(self, inputs: Tensor | None, delta: Tensor) -> Tensor:
+        products = delta if inputs is None else delta * inputs
+        return products.sum(1).reshape(len(delta), *self.shape)
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        shared_first = tensor.movedim(self.shared, list(range(len(self.shared))))
+        return shared_first.reshape(-1, math.prod(self.shape))
+
+
+def _times(factor: float, tensor: Tensor) -> Tensor:
+    return tensor if factor == 1 else factor * tensor
+
+
+def _by_position(images: Tensor, groups: int) -> Tensor:
+    return images.flatten(2).mT.unflatten(-1, (groups, -1))
+
+
+def _patches(
+    images: Tensor, node: Any, kernel: tuple[int, ...], positions: tuple[int, ...] | None = None
+) -> Tensor:
+    """``(images, positions, groups, kernel × channels)``. Channels go last: that copies fastest."""
+    padding = [side for size in reversed(node._saved_padding) for side in (size, size)]
+    windows = F.pad(images, padding).movedim(1, -1).contiguous()
+    windows = windows.unflatten(-1, (node._saved_groups, -1))
+    geometry = zip(kernel, node._saved_stride, node._saved_dilation, strict=True)
+    for dim, (size, stride, dilation) in enumerate(geometry, start=1):
+        windows = windows.unfold(dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        if positions:
+            windows = windows.narrow(dim, 0, positions[dim - 1])
+    return windows.movedim(len(kernel) + 2, -1).flatten(len(kernel) + 2).flatten(1, len(kernel))
+
+
+def _standardized(rows: Tensor, inverse_std: Tensor) -> Tensor:
+    """Autograd saves ``inverse_std`` but not epsilon; this adds back its dependence on ``rows``."""
+    centred = rows - rows.mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True)
+    return (
+        centred * (inverse_std.detach().reshape(-1, 1) ** -2 + variance - variance.detach()).rsqrt()
+    )
+
+
+def _row_normalized(node: Any) -> Tensor:
+    x, inverse_std = node._saved_input, node._saved_result2
+    return _standardized(x.reshape(inverse_std.numel(), -1), inverse_std).reshape(x.shape)
+
+
+def _batch_normalized(node: Any) -> Tensor:
+    statistics = node._saved_running_mean, node._saved_running_var
+    if node._saved_training:
+        statistics = None, None
+    epsilon = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
+    return F.batch_norm(node._saved_input, *statistics, training=node._saved_training, eps=epsilon)
+
+
+def _convolution(node: Any, slot: int) -> Rule:
+    return (TransposedConvolution if node._saved_transposed else Convolution)(node, slot)
+
+
+def _per_channel(other: Callable[[Any], Tensor] | None = None) -> Callable[[Any, int], Rule]:
+    return lambda node, slot: Broadcast(node, slot, other, per_channel=True)
+
+
+def _times_saved(other: Callable[[Any], Tensor]) -> Callable[[Any, int], Rule]:
+    return lambda node, slot: Broadcast(node, slot, other)
+
+
+RULES: dict[tuple[str, int], Callable[[Any, int], Rule]] = {
+    ("AddmmBackward0", 0): lambda node, slot: Broadcast(node, slot, factor=node._saved_beta),
+    ("AddmmBackward0", 2): Matmul,
+    ("MmBackward0", 1): Matmul,
+    ("ConvolutionBackward0", 1): _convolution,
+    ("ConvolutionBackward0", 2): _per_channel(),
+    ("EmbeddingBackward0", 0): Lookup,
+    ("NativeBatchNormBackward0", 1): _per_channel(_batch_normalized),
+    ("NativeBatchNormBackward0", 2): _per_channel(),
+    ("CudnnBatchNormBackward0", 1): _per_channel(_batch_normalized),
+    ("CudnnBatchNormBackward0", 2): _per_channel(),
+    ("NativeGroupNormBackward0", 1): _per_channel(_row_normalized),
+    ("NativeGroupNormBackward0", 2): _per_channel(),
+    ("NativeLayerNormBackward0", 1): _times_saved(_row_normalized),
+    ("NativeLayerNormBackward0", 2): Broadcast,
+    ("AddBackward0", 0): Broadcast,
+    ("AddBackward0", 1): lambda node, slot: Broadcast(node, slot, factor=node._saved_alpha),
+    ("MulBackward0", 0): _times_saved(lambda node: node._saved_other),
+    ("MulBackward0", 1): _times_saved(lambda node: node._saved_self),
+    ("PreluKernelBackward0", 1): _times_saved(lambda node: node._saved_self.clamp(max=0)),
+    ("ExpandBackward0", 0): Broadcast,
+}
+"""The rule for an operation's name and the operand's place among its inputs."""

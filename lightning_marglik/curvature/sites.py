@@ -1,0 +1,135 @@
+"""Find the operations at which each weight meets the examples."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from lightning_marglik.curvature.graph import Consumer, Graph
+from lightning_marglik.curvature.ownership import Ownership, measure
+from lightning_marglik.curvature.rules import RULES, Rule
+
+Path = tuple[tuple[Any, int], ...]
+"""Operations between a weight and a site, each with the result that leads on."""
+
+# Operations that only prepare a weight, and whose backward can run on a stack of gradients.
+_PREPARATIONS = {
+    f"{name}Backward0"
+    for name in (
+        *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Clone", "Unsqueeze"),
+        *("Slice", "Select", "Split", "SplitWithSizes", "Expand", "Repeat", "Embedding", "Exp"),
+    )
+}
+
+
+@dataclass(eq=False)
+class Site:
+    """One use of a weight, on rows that each belong to one example."""
+
+    rule: Rule
+    path: Path
+    ownership: Ownership
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the operand is the whole weight, at most transposed."""
+        return all(node.name() == "TBackward0" for node, _ in self.path)
+
+    @cached_property
+    def inputs(self) -> Any:
+        """What the weight is combined with, as ``(examples, rows, ...)``."""
+        rows = self.rule.inputs()
+        return None if rows is None else self.ownership.sort(rows)
+
+    def rows(self, delta: Tensor) -> Tensor:
+        """The gradient of the operation's output, as ``(examples, rows, ...)``."""
+        return self.ownership.sort(self.rule.rows(delta))
+
+    def to_weight(self, gradients: Tensor) -> Tensor:
+        """Carry a stack of gradients from the operand back to the weight."""
+        for node, result in reversed(self.path):
+            gradients = _stacked_backward(node, result, gradients)
+        return gradients
+
+
+class SiteFinder:
+    """Finds a term's sites. It remembers row orders so batches of one shape measure them once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, list[Ownership | None]] = {}
+
+    def __call__(
+        self, output: Tensor, weights: Mapping[str, Tensor]
+    ) -> dict[str, list[Site] | None]:
+        """The sites of each weight that ``output`` uses, or ``None`` if some use has no rule."""
+        graph = Graph([output])
+        uses = {name: graph.uses(weight) for name, weight in weights.items() if weight in graph}
+        reachable = (pair for consumers in uses.values() for pair in _reachable(graph, consumers))
+        rules = {(node, slot): RULES[node.name(), slot](node, slot) for node, slot in reachable}
+        owners = dict(zip(rules, self._ownership(output, list(rules.values())), strict=True))
+
+        def follow(consumers: list[Consumer], path: Path) -> list[Site] | None:
+            sites = []
+            for node, slot, result in consumers:
+                route = (*path[:-1], (path[-1][0], result)) if path else ()
+                if ownership := owners.get((node, slot)):
+                    sites.append(Site(rules[node, slot], route, ownership))
+                elif node.name() in _PREPARATIONS and (
+                    further := follow(graph.consumers[node], (*route, (node, 0)))
+                ):
+                    sites += further
+                else:
+                    return None
+            return sites
+
+        return {name: follow(consumers, ()) or None for name, consumers in uses.items()}
+
+    def _ownership(self, output: Tensor, rules: list[Rule]) -> list[Ownership | None]:
+        key = (output.shape, *((r.node.name(), *r.node._input_metadata[0].shape) for r in rules))
+        if key in self._known or not rules:
+            return self._known.get(key, [])
+        probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+        factors = torch.arange(1, len(output) + 1).to(output).reshape(-1, *[1] * (output.ndim - 1))
+        nodes = [rule.node for rule in rules]
+        plain, numbered = (deltas(output, nodes, v) for v in (probe, probe * factors))
+        found = [
+            measure(rule.rows(plain[rule.node]), rule.rows(numbered[rule.node]), len(output))
+            for rule in rules
+        ]
+        if all(ownership is None or ownership.is_general for ownership in found):
+            self._known[key] = found
+        return found
+
+
+def deltas(
+    output: Tensor, nodes: list[Node], cotangent: Tensor, create_graph: bool = False
+) -> dict[Node, Tensor]:
+    """The gradient at each node's output, by one backward pass that skips the weights."""
+    nodes = list(dict.fromkeys(nodes))
+    edges = [GradientEdge(node, 0) for node in nodes]
+    found = torch.autograd.grad(output, edges, cotangent, True, create_graph) if nodes else ()
+    return dict(zip(nodes, found, strict=True))
+
+
+def _reachable(graph: Graph, consumers: list[Consumer]) -> Iterator[tuple[Node, int]]:
+    """The operands with a rule that a weight reaches through preparations alone."""
+    for node, slot, _ in consumers:
+        if (node.name(), slot) in RULES:
+            yield node, slot
+        if node.name() in _PREPARATIONS:
+            yield from _reachable(graph, graph.consumers[node])
+
+
+def _stacked_backward(node: Any, result: int, gradients: Tensor) -> Tensor:
+    if node.name() == "TBackward0":
+        return gradients.mT if gradients.ndim == 3 else gradients
+
+    def backward(gradient: Tensor) -> Tensor:
+        results = range(len(node._input_metadata))
+        return node(*(gradient if i == result else None for i in results)).to_dense()
+
+    return torch.stack([backward(gradient) for gradient in gradients])

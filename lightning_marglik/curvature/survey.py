@@ -1,0 +1,144 @@
+"""What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature.graph import Graph
+from lightning_marglik.errors import NonFiniteError, SetupError
+from lightning_marglik.hyperparameters import declared
+from lightning_marglik.objective import Objective, Term
+from lightning_marglik.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Facts about a sample, over all ranks.
+
+    Attributes:
+        n_data: N, the size of the largest term's data set.
+        n_examples: How many of that term's examples the sample holds.
+        n_observations: N times the labels, tokens or numbers in an average example.
+        scales: What each term's sums are multiplied by to stand for the whole data set.
+        sizes: The examples and the output elements of each term on each batch of each rank.
+        log_likelihood: Of the whole data set.
+        used: The weights that the outputs depend on.
+        inner: The hyperparameters that act before the likelihood does.
+        terms: This rank's terms, detached, with batches joined where they fit. Only the first
+            batch's, unless there are hyperparameters to evaluate them for.
+    """
+
+    n_data: int
+    n_examples: int
+    n_observations: float
+    scales: list[float]
+    sizes: list[list[tuple[int, int]]]
+    log_likelihood: float
+    used: list[str]
+    inner: set[str]
+    terms: list[list[Term]]
+
+
+def survey(
+    passes: Iterable[list[Term]],
+    objective: Objective,
+    weights: Mapping[str, Tensor],
+    n_data: int | None,
+    ranks: Ranks,
+) -> Survey:
+    """Sum up the terms of each batch. With no ``n_data``, the sample is the whole data set."""
+    sums, sizes, used, inner = [], [], set(), set()
+    kept: list[list[Term]] = []
+    for terms in passes:
+        graph = Graph(part for term in terms for part in _tensors(term))
+        used |= {name for name, weight in weights.items() if weight in graph}
+        inner |= {name for name, h in objective.hyperparameters.items() if h.value in graph}
+        sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
+        with torch.no_grad():
+            sums.append(torch.stack([_sums(term, objective) for term in terms]).cpu().double())
+        if objective.hyperparameters or not kept:
+            kept.append([_detached(term) for term in terms])
+
+    shares = ranks.gather((sums, sizes, used, inner, [t.n_data for t in kept[0]] if kept else []))
+    all_sums, all_sizes, all_used, all_inner, all_declared = zip(*shares, strict=True)
+    examples, counts, masses, fits = _total([batch for rank in all_sums for batch in rank]).T
+    sets = [
+        own or n_data or int(seen)
+        for own, seen in zip(max(all_declared, key=len), examples, strict=True)
+    ]
+    n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
+    scales = torch.where(masses > 0, n_observations / masses, 0) / objective.temperature
+    if not (scales @ fits).isfinite():
+        raise NonFiniteError("The log likelihood of the sampled batches is not finite.")
+    if n_observations == 0:
+        raise NonFiniteError("The sampled batches hold no observation.")
+    return Survey(
+        n_data=max(sets),
+        n_examples=int(examples[sets.index(max(sets))]),
+        n_observations=n_observations.item(),
+        scales=scales.tolist(),
+        sizes=list(all_sizes),
+        log_likelihood=(scales @ fits).item(),
+        used=[name for name in weights if any(name in rank for rank in all_used)],
+        inner=set().union(*all_inner),
+        terms=_joined(kept),
+    )
+
+
+def is_live(term: Term) -> bool:
+    """Whether a term adds curvature on this batch."""
+    return term.output.requires_grad and term.output.numel() > 0
+
+
+def _tensors(term: Term) -> list[Tensor]:
+    return [part for part in (term.output, term.target, term.weight) if isinstance(part, Tensor)]
+
+
+def _detached(term: Term) -> Term:
+    return replace(term, output=term.output.detach(), target=term.target.detach())
+
+
+def _joined(batches: list[list[Term]]) -> list[list[Term]]:
+    """Fewer, larger batches, so that a hyper-step is a few tensor operations."""
+    alike: dict[Hashable, list[list[Term]]] = {}
+    for terms in batches:
+        key = [(t.likelihood, t.weight, t.output.shape[1:], t.target.shape[1:]) for t in terms]
+        alike.setdefault(tuple(key), []).append(terms)
+    return [
+        [
+            replace(
+                parts[0],
+                output=torch.cat([part.output for part in parts]),
+                target=torch.cat([part.target for part in parts]),
+            )
+            for parts in zip(*group, strict=True)
+        ]
+        for group in alike.values()
+    ]
+
+
+def _sums(term: Term, objective: Objective) -> Tensor:
+    known = objective.hyperparameters.values()
+    if strays := [name for name, h in declared(term.likelihood).items() if h not in known]:
+        raise SetupError(
+            f"A Term's {type(term.likelihood).__name__} holds the hyperparameters {strays}, which "
+            "the module does not. Build the likelihood once, as an attribute of the module."
+        )
+    output, target, likelihood = term.output, term.target, term.likelihood
+    if not len(output):
+        return output.new_zeros(4)
+    count, mass = likelihood.count(output, target), likelihood.mass(output, target)
+    return torch.stack([output.new_tensor(len(output)), count, mass, term.log_likelihood()])
+
+
+def _total(sums: list[Tensor]) -> Tensor:
+    if not sums:
+        raise SetupError("There are no batches to estimate the evidence from.")
+    if len({len(batch) for batch in sums}) > 1:
+        raise SetupError(
+            "`marglik_step` must return the same terms, in the same order, for every batch. "
+            "Give a term that is absent from a batch an empty output."
+        )
+    return torch.stack(sums).sum(0)

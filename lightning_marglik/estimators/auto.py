@@ -1,0 +1,79 @@
+"""The default: the most accurate estimator that the problem's size allows."""
+
+from dataclasses import dataclass
+
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators.base import LogDet, LogDetEstimator
+from lightning_marglik.estimators.exact import Exact, row_length
+from lightning_marglik.estimators.kfac import KFAC
+from lightning_marglik.estimators.slq import SLQ
+from lightning_marglik.priors import Precision
+
+_EXACT_WORK = 5e9  # Multiplications: a fraction of a second on one core.
+_EXACT_OUTPUTS = 32
+_SLQ_WEIGHTS = 5_000_000
+
+
+@dataclass(kw_only=True)
+class Auto(LogDetEstimator):
+    """Picks an estimator from the sizes of the model and the data, never from the clock.
+
+    1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
+       outputs.
+    2. :class:`SLQ` with one probe and at most 32 steps, if the sample holds at least half of the
+       data and there are at most 5 million weights.
+    3. Otherwise :class:`KFAC` on the sampled Fisher, with its count of effective parameters
+       capped at the data's rank.
+
+    Attributes:
+        precise: For a single estimate rather than an update: allow ``Exact`` 40 times the work,
+            and then take ``SLQ`` with its own defaults, whatever the size.
+    """
+
+    precise: bool = False
+
+    curvatures = ("ggn",)
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        return self.resolve(curvature).estimate(curvature, precision)
+
+    def resolve(self, curvature: Curvature, growth: float = 1.0) -> LogDetEstimator:
+        survey, memory = curvature.survey, self.max_memory
+        if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
+            return Exact(max_memory=memory)
+        sees_most = 2 * growth * survey.n_examples >= survey.n_data
+        suits_slq = self.precise or (sees_most and curvature.n_weights <= _SLQ_WEIGHTS)
+        if not (suits_slq and _has_second_derivative(curvature)):
+            return CappedKFAC(curvature="fisher", max_memory=memory)
+        if self.precise:
+            return SLQ(max_memory=memory)
+        return SLQ(probes=1, tolerance=0.3, max_steps=32, max_memory=memory)
+
+
+class CappedKFAC(KFAC):
+    """Scaled down if it counts more effective parameters than the data set has outputs."""
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        result, survey = super().estimate(curvature, precision), curvature.survey
+        rank = sum(map(sum, curvature.rows("ggn"))) * survey.n_data / survey.n_examples
+        counted = result.effective_parameters.sum().item()
+        return result.times(rank / counted) if counted > rank else result
+
+
+def _exact_is_cheap(curvature: Curvature, growth: float, work: float) -> bool:
+    rows, examples = (growth * sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+    weights = curvature.n_weights
+    if rows > _EXACT_OUTPUTS * examples or min(rows, weights) ** 2 * rows > work:
+        return False
+    return weights <= rows or rows * (rows + 100) * row_length(curvature) <= work
+
+
+def _has_second_derivative(curvature: Curvature) -> bool:
+    works = True
+    try:
+        for batch in curvature.first_batch("ggn"):
+            batch.check_push()
+    except SetupError:
+        works = False
+    return all(curvature.ranks.gather(works))

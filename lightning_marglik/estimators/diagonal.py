@@ -1,0 +1,36 @@
+"""The diagonal of the curvature."""
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to
+from lightning_marglik.priors import Precision
+
+
+class Diagonal(AdditiveEstimator):
+    """``Σᵢ log(1 + Gᵢᵢ / λᵢ)``: an upper bound on the log determinant (Hadamard's inequality).
+
+    It needs as much memory as the weights. It counts correlated weights once each, so it
+    overstates the effective parameters many times over, and leads to too much decay.
+
+    Example:
+        >>> Diagonal(curvature="fisher").curvature
+        'fisher'
+    """
+
+    def statistics(self, batch: Linearization) -> Statistics:
+        diagonals: Statistics = {}
+        for column in batch.columns():
+            for name in batch.sites:
+                add_to(diagonals, name, column.squares(name))
+        return diagonals
+
+    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
+        parts = [
+            (diagonal / precision[name]).log1p().sum() for name, diagonal in statistics.items()
+        ]
+        return torch.stack(parts).sum()
+
+    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+        return dict.fromkeys(curvature.weights, "diagonal")

@@ -1,0 +1,189 @@
+"""The log determinant itself, in whichever space is smaller."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.estimators.base import (
+    AdditiveEstimator,
+    LogDet,
+    LogDetEstimator,
+    Statistics,
+    add_to,
+    inner,
+    require_finite,
+)
+from lightning_marglik.estimators.hessian import Hessian
+from lightning_marglik.hyperparameters import widest_float
+from lightning_marglik.priors import Precision
+
+_ALTERNATIVES = '`SLQ()`, `KFAC()`, `subset="last_layer"` or fewer `max_examples`'
+
+
+class Exact(LogDetEstimator):
+    """A Cholesky factorisation, in float64, with no approximation beyond the ``curvature``.
+
+    With ``G = Mᵀ M``, ``det(I + Λ^-1/2 G Λ^-1/2) = det(I + M Λ⁻¹ Mᵀ)``. The first matrix has a
+    row for each weight, and the second one for each example and output. Time is cubic, and
+    memory quadratic, in the smaller of the two.
+
+    For small networks it also takes ``curvature="hessian"``. The result then counts the Hessian's
+    negative eigenvalues, and holds the logarithm of the determinant's absolute value.
+
+    Example:
+        >>> Exact().curvature
+        'ggn'
+    """
+
+    curvatures = (*LogDetEstimator.curvatures, "hessian")
+    sees_rank = True
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        if self.in_weight_space(curvature):
+            if self.curvature == "hessian":
+                return Hessian(curvature="fisher", weights=curvature.weights).estimate(
+                    curvature, precision
+                )
+            return WeightSpace(curvature=self.curvature, weights=curvature.weights).estimate(
+                curvature, precision
+            )
+        return _in_example_space(curvature, precision, self.curvature)
+
+    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+        space = "weight" if self.in_weight_space(curvature, growth) else "example"
+        return dict.fromkeys(curvature.weights, f"exact, in {space} space")
+
+    def in_weight_space(self, curvature: Curvature, growth: float = 1.0) -> bool:
+        """Whether there are fewer weights than rows. Refuses if the smaller space is too large."""
+        rows = growth * sum(map(sum, curvature.rows(self.curvature)))
+        rows = math.inf if self.curvature == "hessian" else rows
+        side = min(curvature.n_weights, rows)
+        stored = 0 if side < rows else rows * row_length(curvature)
+        self.require_memory(8 * (5 * side**2 + 2 * stored), _ALTERNATIVES)
+        return curvature.n_weights <= rows
+
+
+def row_length(curvature: Curvature) -> int:
+    """How many numbers describe one row of ``M`` in example space."""
+    lengths = {name: weight.numel() for name, weight in curvature.weights.items()}
+    for batch in curvature.first_batch("fisher"):
+        column = next(batch.columns())
+        lengths |= {n: sum(batch.weights[n].shape) for n in batch.sites if column.outer_product(n)}
+    return max(curvature.ranks.gather(sum(lengths.values())))
+
+
+@dataclass(kw_only=True)
+class WeightSpace(AdditiveEstimator):
+    """The dense ``G``, under the key ``"ggn"``."""
+
+    weights: dict[str, Tensor]
+
+    def statistics(self, batch: Linearization) -> Statistics:
+        sums: Statistics = {}
+        for column in batch.columns():
+            rows = column.joined(self.weights).to(widest_float(column.cotangent.device))
+            add_to(sums, "ggn", rows.T @ rows)
+        return sums
+
+    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
+        std = precision.per_element(self.weights).rsqrt()
+        return _LogDetPlusIdentity.apply(statistics["ggn"] * torch.outer(std, std))
+
+
+class _LogDetPlusIdentity(torch.autograd.Function):
+    """Its gradient is one inverse, which costs a third of differentiating the factorisation."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        value, inverse = _log_det_and_inverse(matrix.clone())
+        ctx.save_for_backward(inverse)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return slope * ctx.saved_tensors[0]
+
+
+def _log_det_and_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Of ``I + matrix``, which overwrites ``matrix``."""
+    matrix.diagonal().add_(1)
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    value = torch.where(failed == 0, 2 * factor.diagonal().log().sum(), torch.nan)
+    require_finite(value)
+    return value, torch.cholesky_inverse(factor)
+
+
+def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> LogDet:
+    own = [_rows(batch) for batch in curvature.batches(kind)]
+    device = curvature.ranks.device
+    by_rank = curvature.ranks.gather([{key: v.cpu() for key, v in rows.items()} for rows in own])
+    by_rank[curvature.ranks.index] = own
+    parts = [{key: v.to(device) for key, v in rows.items()} for rank in by_rank for rows in rank]
+    counts = [count for rank in curvature.rows(kind) for count in rank]
+
+    kernel = torch.zeros(sum(counts), sum(counts), dtype=widest_float(device), device=device)
+    for name in curvature.weights:
+        kernel += _kernel(name, parts, counts) / precision[name]
+    value, inverse = _log_det_and_inverse(kernel)
+
+    effective = {}
+    tracked = [
+        v.requires_grad_() for rows in own for v in rows.values() if curvature.hyperparameters
+    ]
+    for name in curvature.weights:
+        with torch.set_grad_enabled(bool(tracked)):
+            share = (inverse * _kernel(name, parts, counts)).sum() / precision[name]
+        if share.requires_grad and (
+            leaves := [v for r in own for k, v in r.items() if k[0] == name]
+        ):
+            share.backward(inputs=leaves)
+        effective[name] = share.detach()
+    gradient = curvature.hypergradient(
+        inner(_rows(batch), {key: value.grad for key, value in rows.items()})  # type: ignore[misc]
+        for batch, rows in zip(curvature.batches(kind), own, strict=True)
+    )
+    return LogDet(value.item(), precision.per_group(effective), gradient)
+
+
+def _rows(batch: Linearization) -> Statistics:
+    """Each weight's rows of ``M``, as ``(examples, width, ...)``. A Linear's stay factored."""
+    columns: dict[tuple[str, str], list[Tensor]] = {}
+    inputs: Statistics = {}
+    for column in batch.columns():
+        for name in batch.sites:
+            if factors := column.outer_product(name):
+                inputs[name, "inputs"], rows = factors[0].clone(), factors[1]
+            else:
+                rows = column.gradients(name).reshape(batch.shape[0], -1)
+            columns.setdefault((name, "outputs"), []).append(rows)
+    return inputs | {key: torch.stack(rows, 1) for key, rows in columns.items()}
+
+
+def _kernel(name: str, parts: list[Statistics], counts: list[int]) -> Tensor:
+    """One weight's ``M Mᵀ``, over batches that have ``counts`` rows."""
+    like = next(part[name, "outputs"] for part in parts if (name, "outputs") in part)
+    dtype = widest_float(like.device)
+    if all((name, "inputs") in part for part in parts):
+        outputs = [part[name, "outputs"] for part in parts]
+        a = torch.cat([part[name, "inputs"] for part in parts]).to(dtype)
+        delta = torch.cat([rows.flatten(0, 1) for rows in outputs]).to(dtype)
+        widths = torch.tensor([rows.shape[1] for rows in outputs for _ in range(len(rows))])
+        owner = torch.repeat_interleave(widths).to(a.device)
+        gram = a @ a.T
+        return (gram if len(owner) == len(a) else gram[owner][:, owner]) * (delta @ delta.T)
+    dense = [_dense_rows(name, part) for part in parts]
+    length = next(rows.shape[1] for rows in dense if rows is not None)
+    pairs = zip(dense, counts, strict=True)
+    rows = torch.cat([like.new_zeros(n, length) if r is None else r for r, n in pairs]).to(dtype)
+    return rows @ rows.T
+
+
+def _dense_rows(name: str, part: Statistics) -> Tensor | None:
+    rows = part.get((name, "outputs"))
+    if (name, "inputs") in part:
+        rows = torch.einsum("bko,bi->bkoi", rows, part[name, "inputs"]).flatten(2)
+    return None if rows is None else rows.flatten(0, 1)

@@ -1,0 +1,219 @@
+"""Kronecker-factored blocks (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_marglik.curvature import Column, Curvature, Linearization
+from lightning_marglik.curvature.rules import Broadcast, Convolution, Lookup, Product
+from lightning_marglik.curvature.sites import Site
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators.base import (
+    AdditiveEstimator,
+    LogDet,
+    LogDetEstimator,
+    Statistics,
+    add_to,
+)
+from lightning_marglik.priors import Precision
+
+_FULL_BLOCK = 256  # A tensor this small that has no factors gets its whole block.
+
+
+@dataclass(kw_only=True)
+class KFAC(LogDetEstimator):
+    """One block per layer, ``G ≈ mean(a aᵀ) ⊗ Σ δ δᵀ``, from its inputs and output gradients.
+
+    Linear layers (also inside attention and RNNs), convolutions and embeddings are factored,
+    each with its bias, and each position or call counts as a row of its own. Any other tensor
+    gets its exact block if it is small, and its exact diagonal if not. The cost is about one
+    training epoch over the sample for each column of the curvature.
+
+    Attributes:
+        max_factor: A factor with a longer side keeps only its diagonal.
+
+    Example:
+        >>> KFAC(curvature="fisher").max_factor
+        5000
+    """
+
+    max_factor: int = 5000
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        return self.blocks(curvature).estimate(curvature, precision)
+
+    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+        blocks = self.blocks(curvature)
+        return {
+            name: "full block" if curvature.weights[name].numel() <= _FULL_BLOCK else "diagonal"
+            for name in blocks.others
+        } | {
+            name: "Kronecker factors"
+            for weight, layer in blocks.layers.items()
+            for name in (weight, layer.bias)
+            if name
+        }
+
+    def blocks(self, curvature: Curvature) -> "Blocks":
+        """Choose each weight's kind of block, from each rank's first batch."""
+        found: dict[str, Layer | None] = {}
+        for batch in curvature.first_batch("ggn"):
+            for name in batch.sites:
+                layer = _layer(batch, name)
+                found[name] = layer if found.get(name, layer) == layer else None
+        votes = curvature.ranks.gather(found)
+        choices = {
+            name: {vote[name] for vote in votes if name in vote} for name in curvature.weights
+        }
+        layers = {
+            name: layer
+            for name, kinds in choices.items()
+            if len(kinds) == 1
+            for layer in kinds
+            if layer
+        }
+        sides = [(side, layer.groups) for layer in layers.values() for side in layer.sides]
+        size = sum(groups * side**2 for side, groups in sides if side <= self.max_factor)
+        element = next(iter(curvature.weights.values())).element_size()
+        self.require_memory(2 * size * element, "a smaller `max_factor`, or `Diagonal()`")
+        factored = {*layers, *(layer.bias for layer in layers.values())}
+        others = [name for name in curvature.weights if name not in factored]
+        return Blocks(
+            curvature=self.curvature, layers=layers, others=others, max_factor=self.max_factor
+        )
+
+
+class Layer(NamedTuple):
+    """A weight matrix, or one for each group of channels, and the bias that extends its input."""
+
+    bias: str | None
+    groups: int
+    sides: tuple[int, ...]
+
+
+@dataclass(kw_only=True)
+class Blocks(AdditiveEstimator):
+    """K-FAC once each weight's kind of block is chosen.
+
+    A factor is ``(groups, side, side)``, or ``(groups, side)`` if it is diagonal.
+    """
+
+    layers: dict[str, Layer]
+    others: list[str]
+    max_factor: int
+
+    def statistics(self, batch: Linearization) -> Statistics:
+        sums: Statistics = {}
+        sites = {name: factored_sites(batch, name) for name in self.layers if name in batch.sites}
+        reached: Statistics = {}
+        for column in batch.columns():
+            for name, uses in sites.items():
+                for site in uses:
+                    delta = column.delta(site)
+                    add_to(sums, (name, "outputs"), self._factor(delta, site))
+                    add_to(reached, site, _reached(site, delta, column, len(uses)))
+            for name in self.others:
+                if name in batch.sites:
+                    add_to(sums, (name, "own"), _own_block(column, name, batch.weights[name]))
+        for name, uses in sites.items():
+            for site in uses:
+                live = (reached[site] > 0).to(batch.term.output.dtype)
+                factor, rows = self._input_factor(site, live, self.layers[name])
+                add_to(sums, (name, "inputs"), factor)
+                add_to(sums, (name, "rows"), rows)
+        return sums
+
+    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
+        parts = []
+        for name in self.others:
+            block = statistics[name, "own"]
+            parts.append((spectrum(block) / precision[name]).log1p().sum())
+        for name, layer in self.layers.items():
+            inputs = statistics[name, "inputs"] / statistics[name, "rows"].clamp(min=1)
+            if layer.bias and not precision.is_shared(name, layer.bias):
+                inputs = rescale_last(inputs, precision[name] / precision[layer.bias])
+            outputs = spectrum(statistics[name, "outputs"]) / precision[name]
+            parts.append((outputs[:, :, None] * spectrum(inputs)[:, None]).log1p().sum())
+        return torch.stack(parts).sum()
+
+    def _factor(self, rows: Tensor, site: Site) -> Tensor:
+        groups = rows.shape[-2] if isinstance(site.rule, Product) else 1
+        rows = rows.reshape(-1, groups, rows.shape[-1]).transpose(0, 1)
+        return rows.mT @ rows if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
+
+    def _input_factor(self, site: Site, live: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+        if isinstance(site.rule, Lookup):
+            counts = live.new_zeros(site.rule.shape[0])
+            return counts.index_add(0, site.inputs.flatten(), live.flatten())[None], live.sum()
+        inputs = F.pad(site.inputs, (0, 1), value=1) if layer.bias else site.inputs
+        return self._factor(inputs * live[..., None, None, None], site), live.sum() * inputs.shape[
+            2
+        ]
+
+
+def _layer(batch: Linearization, name: str) -> Layer | None:
+    """The weight's factors, if all its uses are the same kind of product with all of it."""
+    sites = batch.sites[name]
+    if not sites or not all(site.is_direct for site in sites):
+        return None
+    if len({(type(site.rule), site.rule.shape, len(site.path) % 2) for site in sites}) > 1:
+        return None
+    rule = sites[0].rule
+    if isinstance(rule, Lookup):
+        return Layer(None, 1, (rule.shape[1],))
+    if not isinstance(rule, Product):
+        return None
+    groups, inputs = sites[0].inputs.shape[-2:]
+    outputs = batch.weights[name].numel() // (groups * inputs)
+    bias = "bias".join(name.rsplit("weight", 1))
+    bias_sites = batch.sites.get(bias) or []
+    has_bias = (
+        len(bias_sites) == len(sites)
+        and all(isinstance(site.rule, Broadcast) and not site.path for site in bias_sites)
+        and batch.weights[bias].shape == (groups * outputs,)
+    )
+    return Layer(bias if has_bias else None, groups, (inputs + has_bias, outputs))
+
+
+def factored_sites(batch: Linearization, name: str) -> list[Site]:
+    """The sites of a weight that was given factors."""
+    sites = batch.sites[name]
+    if not sites or not all(s.is_direct and isinstance(s.rule, Product | Lookup) for s in sites):
+        raise SetupError(
+            f"Batches use {name!r} in different ways, so it has no Kronecker factors. "
+            "Use `Diagonal()` or `SLQ()`."
+        )
+    return sites
+
+
+def _reached(site: Site, delta: Tensor, column: Column, uses: int) -> Tensor:
+    """Above zero for the rows that count in the input factor, which padding does not."""
+    if isinstance(site.rule, Convolution) or delta.shape[1] * uses == 1:
+        observed = column.cotangent.detach().reshape(len(delta), -1).abs().sum(1, keepdim=True)
+        index = site.ownership.index
+        return observed.expand(delta.shape[:2]) * (1 if index is None else index >= 0)
+    return delta.detach().flatten(2).abs().sum(2)
+
+
+def _own_block(column: Column, name: str, weight: Tensor) -> Tensor:
+    if weight.numel() > _FULL_BLOCK:
+        return column.squares(name).reshape(1, -1)
+    gradients = column.gradients(name).reshape(-1, weight.numel())
+    return (gradients.T @ gradients)[None]
+
+
+def rescale_last(factor: Tensor, ratio: Tensor) -> Tensor:
+    """Scale a factor's last input by ``√ratio``."""
+    scale = torch.cat([factor.new_ones(factor.shape[-1] - 1), ratio.reshape(1).to(factor)])
+    return factor * scale if factor.ndim == 2 else factor * torch.outer(scale, scale).sqrt()
+
+
+def spectrum(factor: Tensor) -> Tensor:
+    """The eigenvalues of a factor, as ``(groups, side)``."""
+    # Unlike eigenvectors, eigenvalues have a stable gradient where they repeat. Rounding errors
+    # below zero are removed from the value only, so that repeated zeros share one slope.
+    values = factor if factor.ndim == 2 else torch.linalg.eigvalsh(factor)
+    return values - values.detach().clamp(max=0)

@@ -1,0 +1,145 @@
+"""Hutchinson's estimator: a trace is the mean of ``vᵀ f(S) v`` over random probes ``v``."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.curvature.products import Products
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Statistics, add_to
+from lightning_marglik.priors import Precision
+
+_FEWEST_PROBES = 16  # With fewer, the spread between probes is too rough to stop on.
+
+
+class Quadrature(NamedTuple):
+    """What a block of probes gave.
+
+    Attributes:
+        traces: ``vᵀ log(I + S) v`` and ``vᵀ S (I + S)⁻¹ v`` for each probe, as ``(probes, 2)``.
+        errors: Bounds on their errors.
+        lost: ``v - (I + S)^-1/2 v`` for each probe.
+    """
+
+    traces: Tensor
+    errors: Tensor
+    lost: Tensor
+
+
+@dataclass(kw_only=True)
+class ProbingEstimator(LogDetEstimator):
+    """What the matrix-free estimators share. A subclass applies functions of ``S`` to probes.
+
+    Attributes:
+        probes: How many to use. By default, enough to meet ``tolerance``.
+        tolerance: The relative standard error to reach, in the log determinant and in the
+            effective parameters. A third of it is allowed for the error of each probe's value.
+        max_probes: The most that ``tolerance`` may ask for.
+        distribution: ``"rademacher"`` (random signs, which vary less) or ``"gaussian"``.
+    """
+
+    probes: int | None = None
+    tolerance: float = 0.015
+    max_probes: int = 1024
+    distribution: str = "rademacher"
+
+    sees_rank = True
+    passes = 25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.distribution not in ("rademacher", "gaussian"):
+            raise SetupError(
+                f'`distribution` must be "rademacher" or "gaussian", got {self.distribution!r}.'
+            )
+        require_positive(probes=self.probes, tolerance=self.tolerance, max_probes=self.max_probes)
+
+    @abstractmethod
+    def prepare(self, products: Products) -> Callable[[Tensor], Quadrature]:
+        """A function that evaluates a block of probes."""
+
+    @abstractmethod
+    def vectors_per_probe(self) -> int:
+        """How many vectors the evaluation of one probe may hold."""
+
+    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+        self._block_size(curvature, growth)
+        return dict.fromkeys(curvature.weights, "matrix-free")
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        block = self._block_size(curvature)
+        products = Products(curvature, precision, self.curvature, self.max_memory / 2)
+        evaluate = self.prepare(products)
+        generator = torch.Generator().manual_seed(curvature.sample.seed)
+        limit = self.probes or self.max_probes
+        traces = errors = torch.empty(0, 2, dtype=torch.float64)
+        shares: Statistics = {}
+        gradient: Statistics = {}
+        while len(traces) < limit:
+            probes = self._draw((min(block, limit - len(traces)), products.size), generator)
+            probes = probes.to(products.like)
+            result = evaluate(probes)
+            traces, errors = torch.cat([traces, result.traces]), torch.cat([errors, result.errors])
+            for name, share in products.effective_parameters(probes, result.lost).items():
+                add_to(shares, name, share)
+            for name, slope in products.hypergradient(probes - result.lost).items():
+                add_to(gradient, name, slope)
+            mean = traces.mean(0)
+            stderr = torch.hypot(_sampling_error(traces), errors.mean(0))
+            enough = (_sampling_error(traces) <= self.tolerance * mean + 1e-9).all()
+            if curvature.ranks.agree(
+                not self.probes and len(traces) >= _FEWEST_PROBES and bool(enough)
+            ):
+                break
+
+        # The split over groups and the gradient come from `lost`. Their common scale comes from
+        # the trace, which is known more closely.
+        split = precision.per_group(shares).clamp(min=0)
+        scale = mean[1].item() / max(split.sum().item(), 1e-300)
+        return LogDet(
+            value=mean[0].item(),
+            effective_parameters=split * scale,
+            gradient={name: slope * scale for name, slope in gradient.items()},
+            stderr=stderr[0].item(),
+            effective_parameters_stderr=stderr[1].item(),
+            products=products.count,
+            converged=bool(enough and self.is_resolved(traces, errors)),
+        )
+
+    def is_resolved(self, traces: Tensor, errors: Tensor) -> bool:
+        """Whether the probes' own errors are within their part of the tolerance."""
+        return bool((errors.mean(0) <= self.tolerance / 3 * traces.mean(0) + 1e-9).all())
+
+    def _block_size(self, curvature: Curvature, growth: float = 1.0) -> int:
+        size = min(curvature.n_weights, growth * sum(map(sum, curvature.rows(self.curvature))))
+        element = next(iter(curvature.weights.values())).element_size()
+        per_probe = 2 * element * size * min(size, self.vectors_per_probe())
+        self.require_memory(per_probe, '`KFAC()`, `subset="last_layer"` or fewer `max_examples`')
+        return min(8, int(self.max_memory / per_probe))
+
+    def _draw(self, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+        if self.distribution == "gaussian":
+            return torch.randn(shape, generator=generator)
+        return torch.randint(2, shape, generator=generator, dtype=torch.int8) * 2 - 1
+
+
+def require_positive(**settings: float | None) -> None:
+    """Refuse a setting that is given and is not above zero."""
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise SetupError(f"`{name}` must be above 0, got {value}.")
+
+
+def _sampling_error(traces: Tensor) -> Tensor:
+    """The mean's standard error, widened so that ±1.96 of it is Student's 95% interval."""
+    n = len(traces)
+    if n == 1:  # The variance of vᵀ F v is at most 2 tr(F²); this takes F's eigenvalues as 1.
+        return (2 * traces[0] * (traces[0] / traces[0, 1].clamp(min=1e-300))).sqrt()
+    widening = 1 + 1.21 / (n - 1) + 1.44 / (n - 1) ** 2 + 1.3 / (n - 1) ** 3
+    return widening * traces.std(0) / math.sqrt(n)

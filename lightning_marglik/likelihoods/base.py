@@ -1,0 +1,89 @@
+"""What the evidence needs to know about a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lightning_marglik.errors import SetupError
+
+LinearMap = Callable[[Tensor], Tensor]
+
+
+class Likelihood(nn.Module, ABC):
+    """A distribution of targets given the network's output. Calling it gives the mean loss.
+
+    A subclass defines :meth:`log_prob` and :meth:`hessian_root`. Both must be differentiable in
+    any :class:`~lightning_marglik.Hyperparameter` that it holds.
+    """
+
+    @abstractmethod
+    def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
+        """The log likelihood of each observation: a label, a token, a pixel or a number."""
+
+    @abstractmethod
+    def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
+        """The map ``v ↦ R v``, where ``R Rᵀ`` is the curvature of ``-log_prob`` in ``output``.
+
+        ``v`` and ``R v`` have the shape of ``output``. ``R`` does not mix examples.
+        """
+
+    def count(self, output: Tensor, target: Tensor) -> Tensor:
+        """How many observations the batch holds, leaving out ignored ones."""
+        return output.new_tensor(self.log_prob(output, target).numel())
+
+    def mass(self, output: Tensor, target: Tensor) -> Tensor:
+        """What the mean loss divides by: :meth:`count`, unless observations carry weights."""
+        return self.count(output, target)
+
+    def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
+        """``log ∫ p(y | output)^power dy`` for each observation. A tuned term weight needs it."""
+        raise SetupError(
+            f"{type(self).__name__} cannot be tempered by a tuned weight. "
+            "Give the Term a fixed `weight`, or define `log_normalizer` on the likelihood."
+        )
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        """The mean loss to train on."""
+        output = widened(output)
+        mass = self.mass(output, target)
+        return -self.log_prob(output, target).sum() / torch.where(mass > 0, mass, 1)
+
+    def usual_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        """The loss of a ``training_step`` that does not call this object."""
+        return self.forward(output, target)
+
+    def usual_scale(self) -> float:
+        """How much :meth:`usual_loss` changes when :meth:`forward` changes by one."""
+        return 1.0
+
+
+def widened(output: Tensor) -> Tensor:
+    """``output`` in float32 or better."""
+    return output.to(torch.promote_types(output.dtype, torch.float32))
+
+
+def paired(output: Tensor, target: Tensor) -> Tensor:
+    """``target`` laid out like ``output``. They may differ only in dimensions of size one."""
+    if output.squeeze().shape != target.squeeze().shape:
+        raise SetupError(
+            f"Outputs of shape {tuple(output.shape)} do not match targets of shape "
+            f"{tuple(target.shape)}. Return matching tensors from `marglik_step`."
+        )
+    return target.reshape(output.shape).to(output.dtype)
+
+
+def softmax_root(log_p: Tensor, dim: int, scale: Tensor | float = 1.0) -> LinearMap:
+    """A root of ``scale² (diag(p) - p pᵀ)``, for vectors whose classes are along ``dim``.
+
+    ``log_p`` and ``scale`` have the classes last.
+    """
+    root = (scale * (log_p / 2).exp()).movedim(-1, dim)
+    p = log_p.exp().movedim(-1, dim)
+
+    def times(vector: Tensor) -> Tensor:
+        scaled = root * vector
+        return scaled - p * scaled.sum(dim, keepdim=True)
+
+    return times

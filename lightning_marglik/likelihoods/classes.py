@@ -1,0 +1,75 @@
+"""What all likelihoods over classes share: finding the classes and reading the targets."""
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.likelihoods.base import Likelihood
+
+
+class OverClasses(Likelihood):
+    """A likelihood whose output holds one logit per class, at one position or many.
+
+    Args:
+        ignore_index: Targets with this index are not observations.
+        class_dim: Where the classes are in an output with positions. By default the targets'
+            shape tells ``(batch, classes, ...)`` from ``(batch, ..., classes)``.
+    """
+
+    def __init__(self, *, ignore_index: int = -100, class_dim: int | None = None) -> None:
+        super().__init__()
+        self.ignore_index, self.class_dim = ignore_index, class_dim
+        # Sequence lengths vary, and one may happen to equal the number of classes.
+        self._last_dim: int | None = None
+
+    def read(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
+        """Logits and label probabilities with the classes last, and where the classes were.
+
+        An ignored position has probability zero for every class.
+        """
+        dim = self.find_classes(output, target)
+        logits = output.movedim(dim, -1)
+        if target.shape == output.shape:
+            return logits, target.movedim(dim, -1).to(output.dtype), dim
+        index = target.reshape(*logits.shape[:-1], 1)
+        observed = index != self.ignore_index
+        labels = index == torch.arange(logits.shape[-1], device=index.device)
+        if (observed & ~labels.any(-1, keepdim=True)).any():
+            raise SetupError(
+                f"Targets must be class indices below {logits.shape[-1]} or `ignore_index` "
+                f"({self.ignore_index}), got values from {target.min()} to {target.max()}."
+            )
+        return logits, (labels & observed).to(output.dtype), dim
+
+    def count(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.read(output, target)[1].any(-1).sum().to(output.dtype)
+
+    def find_classes(self, output: Tensor, target: Tensor) -> int:
+        """The dimension of ``output`` that holds the classes."""
+        options = [1, -1] if output.ndim > 2 else [-1]
+        if self.class_dim is not None:
+            options = [self.class_dim]
+        options = [dim for dim in options if output.ndim > 1 and output.shape[dim] > 1]
+        if target.shape != output.shape:
+            shape = target.squeeze().shape
+            options = [dim for dim in options if output.select(dim, 0).squeeze().shape == shape]
+        elif len(options) > 1:
+            options = [dim for dim in options if self._could_be_classes(target, dim)]
+        shapes = f"outputs {tuple(output.shape)} and targets {tuple(target.shape)}"
+        if not options:
+            raise SetupError(
+                f"Found no dimension of classes in {shapes}. For one logit per label use "
+                '`likelihood="bernoulli"`; otherwise reshape them in `marglik_step`.'
+            )
+        if len(options) == 1:
+            self._last_dim = options[0]
+        if self._last_dim is None:
+            raise SetupError(
+                f"The classes could be dimension 1 or -1 of {shapes}. "
+                f"Say which with `{type(self).__name__}(class_dim=...)`."
+            )
+        return self._last_dim
+
+    def _could_be_classes(self, target: Tensor, dim: int) -> bool:
+        total = target.sum(dim)
+        return bool((((total - 1).abs() < 1e-2) | (total == 0)).all())

@@ -1,0 +1,71 @@
+"""Squared error."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, on_cpu
+from lightning_marglik.likelihoods.base import Likelihood, LinearMap, paired
+
+
+class Gaussian(Likelihood):
+    """Normal noise around the output.
+
+    Calling it gives the mean negative log likelihood. A ``training_step`` may use ``F.mse_loss``
+    instead: the tuner sees which one it is, and scales the prior to match.
+
+    Args:
+        noise: The standard deviation: one value, or a shape that broadcasts to one example's
+            output. Numbers stay fixed, and a ``Hyperparameter`` is tuned. The default is one
+            tuned value.
+
+    Example:
+        >>> per_output = Gaussian(noise=Hyperparameter([1.0, 1.0], positive=True))
+        >>> per_output(torch.zeros(3, 2), torch.zeros(3, 2))
+        tensor(0.9189)
+    """
+
+    def __init__(self, noise: Setting | None = None) -> None:
+        super().__init__()
+        self._has_default_noise = noise is None
+        self.noise = Hyperparameter(1.0, positive=True) if noise is None else noise
+        if not (on_cpu(self.noise) > 0).all():
+            raise SetupError(f"`noise` is a standard deviation and must be above 0, got {noise}.")
+
+    def start_from(self, target: Tensor) -> None:
+        """Lower the default noise to the targets' spread, above which signal looks like noise."""
+        spread = target.double().std(correction=0)
+        if self._has_default_noise and isinstance(self.noise, Hyperparameter) and spread > 0:
+            self.noise.value.clamp_(max=spread.item())
+
+    def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
+        std = self._std_for(output)
+        residual = (paired(output, target) - output) / std
+        return -residual.square() / 2 - std.log() - math.log(2 * math.pi) / 2
+
+    def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
+        return self._std_for(output).reciprocal().mul
+
+    def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
+        log_width = (2 * math.pi * self._std_for(output).square()).log()
+        return ((1 - power) * log_width - power.log()) / 2
+
+    def usual_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(output, paired(output, target))
+
+    def usual_scale(self) -> float:
+        return 2 / on_cpu(self.noise).pow(-2).mean().item()  # Keeps the outputs' total weight.
+
+    def _std_for(self, output: Tensor) -> Tensor:
+        std = current(self.noise, output)
+        if std.numel() == 1:
+            std = std.reshape(())
+        sizes = zip(reversed(std.shape), reversed(output.shape), strict=False)
+        if std.ndim >= output.ndim or any(own not in (1, other) for own, other in sizes):
+            raise SetupError(
+                f"`noise` of shape {tuple(std.shape)} does not fit outputs of shape "
+                f"{tuple(output.shape)}. Give one value, or one per output."
+            )
+        return std.expand_as(output)

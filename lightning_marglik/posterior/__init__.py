@@ -1,0 +1,5 @@
+"""Predictions with error bars, from the curvature that the evidence uses."""
+
+from lightning_marglik.posterior.predictive import Posterior
+
+__all__ = ["Posterior"]

@@ -1,0 +1,140 @@
+"""The posterior covariance ``(G + Λ)⁻¹``, in the form that each estimator implies.
+
+A covariance is a list of independent blocks. Each block is a dict of tensors and names, so that
+it can be saved weights-only, and its ``"form"`` says how to read it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_marglik.curvature import Column, Curvature, Linearization
+from lightning_marglik.curvature.rules import Lookup
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
+from lightning_marglik.estimators.exact import WeightSpace
+from lightning_marglik.estimators.kfac import factored_sites, rescale_last
+from lightning_marglik.priors import Precision
+
+Block = dict[str, Any]
+
+
+def covariance(
+    curvature: Curvature, precision: Precision, estimator: LogDetEstimator
+) -> list[Block]:
+    """Invert the curvature that ``estimator`` sees, plus the prior."""
+    if isinstance(estimator, Exact) and estimator.curvature != "hessian":
+        return [_exact(curvature, precision, estimator)]
+    if isinstance(estimator, KFAC):
+        return _kronecker(curvature, precision, estimator)
+    if isinstance(estimator, Diagonal):
+        diagonals = estimator.totals(curvature)
+        return [_own(name, d.reshape(1, -1), precision) for name, d in diagonals.items()]
+    raise SetupError(
+        f"{estimator.name} gives no covariance. Use `Exact()`, `KFAC()` or `Diagonal()`."
+    )
+
+
+def variance(blocks: list[Block], batch: Linearization, column: Column) -> Tensor:
+    """``gᵀ Σ g`` for each example's gradient ``g`` in ``column``."""
+    parts = [_READERS[block["form"]](block, batch, column) for block in blocks]
+    return torch.stack([part.to(column.cotangent) for part in parts]).sum(0).clamp(min=0)
+
+
+def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Block:
+    names, diagonal = list(curvature.weights), precision.per_element(curvature.weights)
+    if estimator.in_weight_space(curvature):
+        dense = WeightSpace(curvature=estimator.curvature, weights=curvature.weights)
+        factor = torch.linalg.cholesky(dense.totals(curvature)["ggn"] + diagonal.diag())
+        return {"form": "dense", "names": names, "matrix": torch.cholesky_inverse(factor)}
+    # Woodbury's identity: Σ = Λ⁻¹ - Λ⁻¹ Mᵀ (I + M Λ⁻¹ Mᵀ)⁻¹ M Λ⁻¹.
+    size = 3 * 8 * sum(map(sum, curvature.rows(estimator.curvature))) * curvature.n_weights
+    estimator.require_memory(size, '`KFAC()` or `subset="last_layer"`')
+    batches = curvature.batches(estimator.curvature)
+    rows = torch.cat([column.joined(names) for batch in batches for column in batch.columns()])
+    scaled = rows / diagonal
+    factor = torch.linalg.cholesky(scaled @ rows.T.to(scaled) + torch.eye(len(rows)).to(scaled))
+    explained = torch.linalg.solve_triangular(factor, scaled, upper=False)
+    return {"form": "low rank", "names": names, "prior": 1 / diagonal, "explained": explained}
+
+
+def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> list[Block]:
+    plan = estimator.blocks(curvature)
+    sums = plan.totals(curvature)
+    blocks = [_own(name, sums[name, "own"], precision) for name in plan.others]
+    for name, layer in plan.layers.items():
+        ratio = precision[name] / precision[layer.bias or name]
+        inputs = rescale_last(sums[name, "inputs"] / sums[name, "rows"].clamp(min=1), ratio)
+        (left, left_basis), (right, right_basis) = _eigen(sums[name, "outputs"]), _eigen(inputs)
+        blocks.append(
+            {
+                "form": "kronecker",
+                "name": name,
+                "bias_input": ratio.sqrt().item() if layer.bias else None,
+                "output_basis": left_basis,
+                "input_basis": right_basis,
+                "variances": 1 / (left[:, :, None] * right[:, None] + precision[name]),
+            }
+        )
+    return blocks
+
+
+def _own(name: str, block: Tensor, precision: Precision) -> Block:
+    values, basis = _eigen(block)
+    variances = 1 / (values[0] + precision[name])
+    if basis is None:
+        return {"form": "diagonal", "names": [name], "variances": variances}
+    return {"form": "dense", "names": [name], "matrix": basis[0] * variances @ basis[0].T}
+
+
+def _eigen(factor: Tensor) -> tuple[Tensor, Tensor | None]:
+    values, basis = (factor, None) if factor.ndim == 2 else torch.linalg.eigh(factor)
+    return values.clamp(min=0), basis
+
+
+def _read_dense(block: Block, batch: Linearization, column: Column) -> Tensor:
+    gradients = column.joined(block["names"]).to(block["matrix"])
+    return (gradients @ block["matrix"] * gradients).sum(1)
+
+
+def _read_diagonal(block: Block, batch: Linearization, column: Column) -> Tensor:
+    return column.joined(block["names"]).square() @ block["variances"]
+
+
+def _read_low_rank(block: Block, batch: Linearization, column: Column) -> Tensor:
+    gradients = column.joined(block["names"]).to(block["prior"])
+    return gradients.square() @ block["prior"] - (gradients @ block["explained"].T).square().sum(1)
+
+
+def _read_kronecker(block: Block, batch: Linearization, column: Column) -> Tensor:
+    name, variances = block["name"], block["variances"]
+    if name not in batch.sites:
+        return variances.new_zeros(batch.shape[0])
+    sites = factored_sites(batch, name)
+    if isinstance(sites[0].rule, Lookup):
+        tables = column.gradients(name).reshape(batch.shape[0], -1, 1, variances.shape[1])
+        return (_rotate(tables, block["output_basis"])[:, :, 0].square() * variances[0].T).sum(
+            (1, 2)
+        )
+    outputs = torch.cat([column.delta(site).flatten(1, 2) for site in sites], 1)
+    inputs = torch.cat([site.inputs.flatten(1, 2) for site in sites], 1)
+    if block["bias_input"] is not None:
+        inputs = F.pad(inputs, (0, 1), value=block["bias_input"])
+    outputs, inputs = _rotate(outputs, block["output_basis"]), _rotate(inputs, block["input_basis"])
+    if inputs.shape[1] == 1:
+        return torch.einsum("btgo,goi,btgi->b", outputs.square(), variances, inputs.square())
+    return (torch.einsum("btgo,btgi->bgoi", outputs, inputs).square() * variances).sum((1, 2, 3))
+
+
+def _rotate(rows: Tensor, basis: Tensor | None) -> Tensor:
+    return rows if basis is None else torch.einsum("btgi,gij->btgj", rows, basis)
+
+
+_READERS = {
+    "dense": _read_dense,
+    "diagonal": _read_diagonal,
+    "low rank": _read_low_rank,
+    "kronecker": _read_kronecker,
+}

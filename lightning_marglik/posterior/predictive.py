@@ -1,0 +1,165 @@
+"""The linearised Laplace predictive (Immer, Korzepa and Bauer, 2021)."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, distributions, nn
+
+from lightning_marglik.batches import logits_of, network_of, prepared
+from lightning_marglik.curvature import Column, Curvature, Linearization
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.sites import SiteFinder
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
+from lightning_marglik.hyperparameters import current
+from lightning_marglik.likelihoods import Bernoulli, Gaussian
+from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.objective import Objective, Term
+from lightning_marglik.posterior.covariances import Block, covariance, variance
+from lightning_marglik.priors import Precision
+from lightning_marglik.ranks import Ranks
+
+FORMAT = 1
+_EXACT_SIDE, _EXACT_NUMBERS = 4000, 1e8
+_EXAMPLES_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """A Gaussian over the weights, seen through the network's Jacobian.
+
+    Get one from :meth:`MarginalLikelihoodTuner.posterior`. It holds its own copy of the model.
+
+    Attributes:
+        model: The copy. Its weights are the mean.
+        names: The weights that are uncertain.
+        blocks: Their covariance.
+        target: What kind of distribution the targets have, and its settings.
+    """
+
+    model: nn.Module
+    names: list[str]
+    blocks: list[Block]
+    target: dict[str, Any]
+
+    @torch.inference_mode(False)
+    def predict(
+        self, x: Tensor | Mapping[str, Tensor] | tuple[Tensor, ...]
+    ) -> distributions.Distribution:
+        """The distribution of the targets for a batch of inputs, at a backward pass per output.
+
+        Regression gives a ``Normal`` that includes the noise. Classification gives a
+        ``Categorical`` or a ``Bernoulli``, by the probit approximation to each class's log odds.
+
+        Args:
+            x: What ``forward`` takes: a tensor, a tuple of arguments, or a dict of keywords.
+        """
+        objective = Objective(self.model, Gaussian(1.0))
+        with guarded(objective, self.names, Ranks(objective.device)) as weights:
+            finder = SiteFinder()
+            parts = [
+                self._moments(self._linearize(part, objective, weights, finder))
+                for part in _split(x)
+            ]
+        mean, spread = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        if self.target["kind"] == "gaussian":
+            return distributions.Normal(mean, (spread + self.target["noise"].to(mean) ** 2).sqrt())
+        log_odds = mean / (1 + math.pi / 8 * spread).sqrt()
+        if self.target["kind"] == "bernoulli":
+            return distributions.Bernoulli(logits=log_odds)
+        classes_last = log_odds.movedim(self.target["class_dim"], -1)
+        return distributions.Categorical(logits=nn.functional.logsigmoid(classes_last))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the weights and their covariance, as tensors and plain values."""
+        torch.save(vars(self) | {"model": self.model.state_dict(), "format": FORMAT}, path)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], model: nn.Module) -> "Posterior":
+        """Read what :meth:`save` wrote. ``model`` gives the architecture and the device."""
+        state = torch.load(path, map_location=next(model.parameters()).device, weights_only=True)
+        if state.pop("format", None) != FORMAT:
+            raise SetupError(f"{path} is not a posterior of format {FORMAT}, as `save` writes it.")
+        model = copy.deepcopy(model)
+        model.load_state_dict(state.pop("model"))
+        return cls(model, **state)
+
+    @classmethod
+    def fit(
+        cls,
+        curvature: Curvature,
+        precision: Precision,
+        estimator: LogDetEstimator | None,
+        model: nn.Module,
+    ) -> "Posterior":
+        """Build it inside ``guarded``. ``model`` is a copy that was made outside."""
+        rows, weights = sum(map(sum, curvature.rows("ggn"))), curvature.n_weights
+        side = min(rows, weights)
+        is_small = side <= _EXACT_SIDE and side * weights <= _EXACT_NUMBERS
+        estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
+        target = _target(curvature.survey.terms[0][0])
+        return cls(
+            model, list(curvature.weights), covariance(curvature, precision, estimator), target
+        )
+
+    def _linearize(
+        self, x: Any, objective: Objective, weights: dict[str, Tensor], finder: SiteFinder
+    ) -> Linearization:
+        x, network = prepared(x, self.model), network_of(self.model)
+        with torch.enable_grad():
+            output = network(**x) if isinstance(x, Mapping) else network(*x)
+            output = torch.atleast_1d(logits_of(output))
+        return Linearization(Term(output, output, Gaussian(1.0)), 1.0, weights, "ggn", None, finder)
+
+    def _moments(self, batch: Linearization) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of each output or, over classes, of each one's log odds."""
+        output, means, variances = batch.term.output, [], []
+        for direction in batch.directions():
+            mean = (direction * output).reshape(len(output), -1).sum(1)
+            if self.target["kind"] == "categorical":
+                dim = self.target["class_dim"]
+                position = direction.sum(dim, keepdim=True)
+                rivals = output.masked_fill(direction > 0, -math.inf)
+                mean -= (position * rivals.logsumexp(dim, keepdim=True)).flatten(1).sum(1)
+                direction = direction - position * rivals.softmax(dim)
+            means.append(mean)
+            variances.append(
+                variance(self.blocks, batch, Column(output, direction, batch.weights, batch.sites))
+            )
+        return torch.stack(means, 1).view(output.shape), torch.stack(variances, 1).view(
+            output.shape
+        )
+
+
+def _target(term: Term) -> dict[str, Any]:
+    likelihood = term.likelihood
+    if isinstance(likelihood, Gaussian):
+        return {
+            "kind": "gaussian",
+            "noise": current(likelihood.noise, term.output).detach().clone(),
+        }
+    if isinstance(likelihood, Bernoulli):
+        return {"kind": "bernoulli"}
+    if isinstance(likelihood, OverClasses):
+        return {
+            "kind": "categorical",
+            "class_dim": likelihood.find_classes(term.output, term.target),
+        }
+    raise SetupError(
+        f"There is no predictive for {type(likelihood).__name__}. "
+        "Make the supervised term the first that `marglik_step` returns."
+    )
+
+
+def _split(x: Any) -> Iterator[Any]:
+    """The arguments of ``forward``, a few examples at a time."""
+    tensors = list(x.values()) if isinstance(x, Mapping) else [x] if isinstance(x, Tensor) else x
+    # Nearly equal parts: a lone last example would lose its dimension to `squeeze()`.
+    count = math.ceil(len(tensors[0]) / _EXAMPLES_AT_ONCE)
+    for part in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
+        yield dict(zip(x, part, strict=True)) if isinstance(x, Mapping) else part

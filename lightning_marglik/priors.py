@@ -1,0 +1,161 @@
+"""The Gaussian prior: which weights it covers, and which of them share a precision."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.hyperparameters import clean_name, widest_float
+
+Patterns = str | Sequence[str]
+"""Names of parameters or of modules, in which ``*`` stands for any text."""
+
+Grouping = str | Mapping[str, Patterns]
+"""``"scalar"``, ``"layerwise"``, or patterns by group name."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The prior's precision ``Λ``. ``precision[name]`` is one weight tensor's, a scalar.
+
+    Attributes:
+        values: One for each group.
+        group_of: The index of each weight's group.
+        factors: What a weight's precision is, relative to its group's; 1 if it is not listed.
+    """
+
+    values: Tensor
+    group_of: Mapping[str, int]
+    factors: Mapping[str, float] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.values[self.group_of[name]] * self.factors.get(name, 1.0)
+
+    def is_shared(self, *names: str) -> bool:
+        """Whether these weights have one precision, whatever the values are."""
+        return len({(self.group_of[name], self.factors.get(name, 1.0)) for name in names}) == 1
+
+    def per_element(self, weights: Mapping[str, Tensor]) -> Tensor:
+        """The diagonal of ``Λ``, for these weights flattened and joined."""
+        return torch.cat([self[name].expand(weight.numel()) for name, weight in weights.items()])
+
+    def per_group(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Sum a scalar for each weight within its group."""
+        index = torch.tensor([self.group_of[name] for name in values], device=self.values.device)
+        stacked = torch.stack(list(values.values())).to(self.values)
+        return torch.zeros_like(self.values).index_add(0, index, stacked)
+
+
+class Prior:
+    """``N(mean, 1 / precision)`` on each weight, with one precision per group.
+
+    Attributes:
+        names: Each group's name as a hyperparameter.
+        precision: The groups' values, all 1 at first.
+        mean: Each parameter's mean, or nothing if it is zero.
+        anchors: For each layer whose scale is normalised away, its weights' first squared norms.
+    """
+
+    def __init__(self, labels: Mapping[str, str], device: torch.device) -> None:
+        index = {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
+        self.names = [f"prior_precision/{label}".rstrip("/") for label in index]
+        self.precision = Precision(
+            torch.ones(len(index), dtype=widest_float(device), device=device),
+            {name: index[label] for name, label in labels.items()},
+        )
+        self.mean: dict[str, Tensor] = {}
+        self.anchors: list[dict[str, float]] = []
+
+    def groups(self, weights: Collection[str]) -> dict[str, int]:
+        """The name and index of each group that holds one of ``weights``."""
+        indices = sorted({self.precision.group_of[name] for name in weights})
+        return {self.names[index]: index for index in indices}
+
+    def assign(
+        self, precision: float | Tensor | Mapping[str, float | Tensor], groups: Mapping[str, int]
+    ) -> None:
+        """Give ``groups`` one value, or each its own by name."""
+        for name, index in groups.items():
+            value = precision
+            if isinstance(value, Mapping):
+                if (
+                    short := name.removeprefix("prior_precision/")
+                ) not in value and name not in value:
+                    raise SetupError(f"`prior_precision` has no value for the group {short!r}.")
+                value = value[name if name in value else short]
+            if not 0 < value < math.inf:
+                raise SetupError(f"`prior_precision` must be above 0 and finite, got {value}.")
+            self.precision.values[index] = value
+
+    def offsets(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each weight's difference from its mean."""
+        return [w - self.mean[name] if self.mean else w for name, w in weights.items()]
+
+    def anchor(self, scale_free: Mapping[str, Tensor]) -> None:
+        """From now on, judge these weights as if each layer of them kept its present norm.
+
+        Decay shrinks weights that feed a normalisation layer at no cost to the fit. The evidence
+        would read that as a wish for more decay, without end (Antorán et al., 2022).
+        """
+        layers: dict[str, dict[str, float]] = {}
+        for name, weight in scale_free.items():
+            layers.setdefault(layer_of(name), {})[name] = weight.float().square().sum().item()
+        self.anchors = [layer for layer in layers.values() if sum(layer.values()) > 0]
+
+    def at(self, weights: Mapping[str, Tensor]) -> tuple[Precision, Tensor]:
+        """The precision of these weights, and ``‖θ - mean‖²`` for each group.
+
+        Rescaling an anchored layer to its first norm is the same as rescaling its precision.
+        """
+        offsets = zip(weights, self.offsets(weights), strict=True)
+        squares = {name: offset.square().sum() for name, offset in offsets}
+        factors: dict[str, float] = {}
+        for layer in self.anchors:
+            if present := [name for name in layer if name in weights]:
+                norm = max(sum(squares[name].item() for name in present), 1e-30)
+                factors |= dict.fromkeys(present, sum(layer[name] for name in present) / norm)
+        scaled = {name: square * factors.get(name, 1.0) for name, square in squares.items()}
+        return replace(self.precision, factors=factors), self.precision.per_group(scaled)
+
+
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The model's parameters. A tied one appears once, under its first name."""
+    return {clean_name(name): parameter for name, parameter in model.named_parameters()}
+
+
+def layer_of(name: str) -> str:
+    """The module that holds a parameter, or the parameter's own name at the top level."""
+    return re.sub(r"\.(parametrizations\..*|[^.]*)$", "", name)
+
+
+def matching(names: Collection[str], patterns: Patterns) -> list[str]:
+    """The names that any pattern matches. Each pattern must match something."""
+    matched: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        hits = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not hits:
+            raise SetupError(f"{pattern!r} matches none of the parameters {list(names)}.")
+        matched |= hits
+    return [name for name in names if name in matched]
+
+
+def group_labels(parameters: Collection[str], grouping: Grouping) -> dict[str, str]:
+    """The name of each parameter's group. The first group that matches takes a parameter."""
+    if grouping == "scalar":
+        return dict.fromkeys(parameters, "")
+    if grouping == "layerwise":
+        return {name: layer_of(name) for name in parameters}
+    if not isinstance(grouping, Mapping):
+        raise SetupError(
+            '`prior` must be "scalar", "layerwise", "fixed" or a dict of parameter-name '
+            f"patterns by group name, got {grouping!r}."
+        )
+    labels: dict[str, str] = {}
+    for label, patterns in grouping.items():
+        labels = dict.fromkeys(matching(parameters, patterns), label) | labels
+    return {name: labels.get(name, "other") for name in parameters}

@@ -1,0 +1,99 @@
+"""Sums over the processes of a distributed run, arranged so that a fault cannot hang them."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_marglik.errors import MarglikError, NonFiniteError
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+_WELL, _NON_FINITE, _FAILED = range(3)
+
+
+class _PeerFailedError(MarglikError):
+    pass
+
+
+class _PeerNonFiniteError(_PeerFailedError, NonFiniteError):
+    pass
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that share an estimate. With one, every method is the identity.
+
+    Every collective starts with a vote. A rank that raises inside :meth:`together` casts one
+    last vote on its way out, which meets the others' next vote and makes them raise too.
+    """
+
+    device: torch.device
+    index: int = 0
+    size: int = 1
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, outside autograd."""
+        if self.size == 1:
+            return tensor
+        total = tensor.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+        self._check()
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def sum_each(self, tensors: dict[K, Tensor]) -> dict[K, Tensor]:
+        """The sum for every key that any rank has."""
+        if self.size == 1:
+            return tensors
+        layouts = self.gather({key: (value.shape, value.dtype) for key, value in tensors.items()})
+        union = {key: layout for rank in layouts for key, layout in rank.items()}
+        return {
+            key: self.sum(tensors.get(key, torch.zeros(shape, dtype=dtype, device=self.device)))
+            for key, (shape, dtype) in union.items()
+        }
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's ``item``, which must pickle."""
+        if self.size == 1:
+            return [item]
+        items: list[Any] = [None] * self.size
+        self._check()
+        dist.all_gather_object(items, item)
+        return items
+
+    def agree(self, decision: T) -> T:
+        """The first rank's ``decision``, so that rounding cannot send ranks different ways."""
+        return self.gather(decision)[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block that every rank leaves in the same way: all raise, or none does."""
+        try:
+            yield
+        except _PeerFailedError:
+            raise
+        except Exception as error:
+            recoverable = isinstance(error, NonFiniteError)
+            if self._vote(_NON_FINITE if recoverable else _FAILED) == _FAILED and recoverable:
+                raise _PeerFailedError("Another rank failed; see its error.") from error
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        verdict = self._vote(_WELL)
+        if verdict == _NON_FINITE:
+            raise _PeerNonFiniteError("Another rank met a value that is not finite.")
+        if verdict == _FAILED:
+            raise _PeerFailedError("Another rank failed; see its error.")
+
+    def _vote(self, state: int) -> int:
+        if self.size == 1:
+            return state
+        worst = torch.tensor(state, device=self.device)
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        return int(worst)

@@ -1,0 +1,112 @@
+"""Rank trained models without a validation set."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.evidence import Evidence
+
+# name: (what it is, its value and standard error). Higher is better in each.
+_SCORES: dict[str, tuple[str, Callable[[Evidence], tuple[float, float]]]] = {
+    "information": (
+        "fit - effective parameters",
+        lambda e: (e.information, e.effective_parameters_stderr),
+    ),
+    "evidence": ("log evidence", lambda e: (e.value, e.stderr / 2)),
+    "bic": ("-BIC / 2", lambda e: (-e.bic / 2, 0.0)),
+}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Models in order, best first. It prints as a table.
+
+    Attributes:
+        evidences: Each model's evidence, best first.
+        by: The name of the score that ranks them.
+    """
+
+    evidences: dict[str, Evidence]
+    by: str
+
+    @property
+    def names(self) -> list[str]:
+        """Best first."""
+        return list(self.evidences)
+
+    @property
+    def label(self) -> str:
+        """What the score is."""
+        return _SCORES[self.by][0]
+
+    @property
+    def scores(self) -> dict[str, tuple[float, float]]:
+        """Each model's score and its standard error."""
+        return {name: _SCORES[self.by][1](evidence) for name, evidence in self.evidences.items()}
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        """From 1. A model shares the rank of the one that leads its tie, within 95% error."""
+        ranks: dict[str, int] = {}
+        rank, leader = 0, (math.inf, 0.0)
+        for place, (name, (score, error)) in enumerate(self.scores.items(), start=1):
+            if leader[0] - score > 1.96 * math.hypot(leader[1], error):
+                rank, leader = place, (score, error)
+            ranks[name] = rank
+        return ranks
+
+    def __str__(self) -> str:
+        ranks = list(self.ranks.values())
+        header = ["rank", "model", "evidence", "fit", "complexity", "effective parameters"]
+        rows = [[*header, "fit - effective", "BIC"]] + [
+            [
+                f"{rank}{'=' * (ranks.count(rank) > 1)}",
+                " ".join(str(name).split()) + "*" * (not e.converged),
+                f"{e.value:.1f} ± {e.stderr / 2:.1f}",
+                f"{e.log_likelihood:.1f}",
+                f"{e.complexity:.1f}",
+                f"{e.effective_parameters:.1f}",
+                f"{e.information:.1f} ± {e.effective_parameters_stderr:.1f}",
+                f"{e.bic:.1f}",
+            ]
+            for rank, (name, e) in zip(ranks, self.evidences.items(), strict=True)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(
+                c.ljust(w) if i < 2 else c.rjust(w)
+                for i, (c, w) in enumerate(zip(row, widths, strict=True))
+            )
+            for row in rows
+        ]
+        lines.append(f"Ranked by {self.label}; = marks a tie within its error.")
+        if not all(evidence.converged for evidence in self.evidences.values()):
+            lines.append("* The estimator did not reach its tolerance.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def compare(evidences: Mapping[str, Evidence], *, by: str = "information") -> Ranking:
+    """Rank models that were trained on the same data.
+
+    Args:
+        evidences: By the models' names, from ``tuner.evidence`` or ``log_evidence``.
+        by: ``"information"`` (log likelihood minus effective parameters, which follows the test
+            log likelihood most closely), ``"evidence"`` or ``"bic"``.
+    """
+    if by not in _SCORES:
+        raise SetupError(f"`by` must be one of {list(_SCORES)}, got {by!r}.")
+    if not evidences:
+        raise SetupError("`compare` needs at least one evidence.")
+    for field, advice in (
+        ("n_data", "Train and estimate them all on the same data."),
+        ("quantity", "Estimate them all with one estimator and temperature."),
+        ("scaling", "Estimate them all on the whole data set."),
+    ):
+        values = {name: getattr(evidence, field) for name, evidence in evidences.items()}
+        if len(set(values.values())) > 1:
+            raise SetupError(f"These evidences differ in `{field}`: {values}. {advice}")
+    order = sorted(evidences, key=lambda name: -_SCORES[by][1](evidences[name])[0])
+    return Ranking({name: evidences[name] for name in order}, by)

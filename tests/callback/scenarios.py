@@ -1,0 +1,169 @@
+"""Fits that run the same way in one process and in two. Run as a module, it is those two."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from lightning_marglik import Hyperparameter, Term, log_evidence
+from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
+from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
+from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
+
+DETERMINISTIC = {"estimator": KFAC()}
+
+
+class Robust(Plain):
+    def __init__(self, **options):
+        super().__init__(
+            loss=GeneralizedCrossEntropy(Hyperparameter(0.3, bounds=(0, 1))), **options
+        )
+
+    def configure_hyper_optimizer(self, leaves):
+        return torch.optim.SGD(leaves, lr=0.01)
+
+
+def outcome(trainer, module=Robust, n=48, epochs=3, data=None, accumulate=1, **options):
+    """Every rank takes half of each batch of 16, so training itself is the same."""
+    module = module()
+    data = DataLoader(data or blobs(n), 16 // trainer["devices"])
+    trainer = trainer | {"max_epochs": epochs, "accumulate_grad_batches": accumulate}
+    callback = tuned(module, data, trainer, **{"likelihood": None, **options})
+    last = callback.history[-1]
+    return callback.hyperparameters | {
+        "weights": weights(module),
+        "log_det": torch.tensor(last["log_det"]),
+        "value": torch.tensor(last["value"]),
+        "examples": torch.tensor(last["n_examples"]),
+    }
+
+
+def without_weights(trainer, **options):
+    still = partial(Plain, loss=Categorical(), optimizer=partial(sgd, lr=0))
+    return outcome(trainer, still, epochs=1, **options)
+
+
+def regression(trainer):
+    x = blobs().tensors[0]
+    module = partial(Plain, loss=F.mse_loss)
+    likelihood = Gaussian(Hyperparameter([1.0] * 3, positive=True))
+    data = TensorDataset(x, x[:, :3].sin())
+    return outcome(trainer, module, data=data, likelihood=likelihood, estimator=Exact())
+
+
+class Masked(Plain):
+    """The odd examples, which are all on the second rank, have an empty mask."""
+
+    def marglik_step(self, batch):
+        x, y, keep = batch
+        return Term(self(x[keep]), y[keep], Categorical(), n_data=24)
+
+
+def empty_mask(trainer):
+    data = TensorDataset(*blobs().tensors, torch.arange(48) % 2 == 0)
+    return outcome(trainer, Masked, data=data, estimator=Exact(), check_loss=False)
+
+
+def subset_sampler(trainer):
+    data = DataLoader(blobs(), 8, sampler=SubsetRandomSampler(range(3, 38)))
+    callback = tuned(
+        Plain(optimizer=partial(sgd, lr=0)), data, trainer | {"max_epochs": 1}, estimator=Exact()
+    )
+    return {key: torch.tensor(callback.history[0][key]) for key in ("n_data", "n_examples")}
+
+
+EQUAL = {
+    "exact, in weight space": partial(outcome, estimator=Exact(), prior="layerwise"),
+    "exact, in example space": partial(outcome, estimator=Exact(), n=16),
+    "diagonal": partial(outcome, estimator=Diagonal()),
+    "kfac": partial(outcome, estimator=KFAC(), prior="layerwise"),
+    "empirical fisher": partial(outcome, estimator=KFAC(curvature="empirical_fisher")),
+    "last layer": partial(outcome, estimator=Exact(), subset="last_layer"),
+    "accumulation": partial(outcome, estimator=KFAC(), accumulate=3),
+    "slq, in weight space": partial(outcome, estimator=SLQ(probes=4)),  # The probes are the same.
+    "chebyshev": partial(outcome, estimator=Chebyshev(probes=4), epochs=1),
+    "hessian": partial(without_weights, estimator=Exact(curvature="hessian"), prior_precision=30.0),
+    "backpack": partial(without_weights, estimator=BackPACK()),
+    "odd n": partial(without_weights, estimator=Exact(), n=37),
+    "odd n, ending in a lone repeat": partial(without_weights, estimator=KFAC(), n=33),
+    "regression": regression,
+    "empty mask": empty_mask,
+    "subset sampler": subset_sampler,
+}
+CLOSE = {
+    "slq, in example space": partial(without_weights, estimator=SLQ(), n=16),
+    "sampled fisher": partial(without_weights, estimator=KFAC(curvature="fisher"), n=320),
+}
+
+
+class Faulty(Plain):
+    """The second rank's second update goes wrong."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def marglik_step(self, batch):
+        if self.global_rank == 1 and self.global_step == 6:
+            return self.fault(self(batch[0])), batch[1]
+        return self(batch[0]), batch[1]
+
+
+def fail(_):
+    raise KeyError("broken")
+
+
+def on_two_ranks(folder):
+    trainer = {"devices": 2, "strategy": "ddp"}
+    results = {name: run(trainer) for name, run in (EQUAL | CLOSE).items()}
+    half = partial(loader, batch_size=8)
+    results["shared sample"] = tuned(None, half(96), trainer, max_examples=32).history[-1][
+        "n_examples"
+    ]
+
+    module, options = Plain(mlp(nn.BatchNorm1d(8))), {"estimator": Exact(), "prior_precision": 2.0}
+    (record,) = tuned(module, half(), trainer | {"max_epochs": 1}, **options).history
+    results["batch norm"] = (
+        record["value"],
+        log_evidence(module, half(), likelihood="categorical", **options).value,
+    )
+
+    callback = tuned(Faulty(lambda z: z * torch.nan), half(), trainer, check_loss=False)
+    results["nan on one rank"] = [record["epoch"] for record in callback.history]
+    rank = torch.distributed.get_rank()
+    try:
+        tuned(Faulty(fail), half(), trainer, check_loss=False)
+    except (KeyError, RuntimeError) as error:
+        results["error on one rank"] = error.args[0]
+    torch.save(results, folder / f"{rank}.pt")
+    torch.distributed.barrier()
+
+
+def spawned(folder, strategy):
+    module, saver = Robust(), ModelCheckpoint(folder)
+    trainer = fit(
+        module,
+        tuner(likelihood=None, **DETERMINISTIC),
+        saver,
+        data=loader(batch_size=8),
+        devices=2,
+        strategy=strategy,
+        enable_checkpointing=True,
+    )
+    found = {
+        "q": float(module.loss.q),
+        "metrics": trainer.callback_metrics,
+        "checkpoint": saver.best_model_path,
+    }
+    torch.save(found, folder / "main.pt")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    folder, strategy = Path(sys.argv[1]), sys.argv[2]
+    on_two_ranks(folder) if strategy == "ddp" else spawned(folder, strategy)

@@ -1,0 +1,92 @@
+"""Two real gloo processes on loopback, compared with one process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from pytest import approx
+
+from lightning_marglik import MarginalLikelihoodTuner
+from lightning_marglik.errors import SetupError
+from tests.callback import scenarios
+from tests.modules import Plain, fit, tuner
+
+pytestmark = pytest.mark.xdist_group("distributed")
+ROOT = Path(__file__).parents[2]
+
+
+def launch(folder, *arguments):
+    command = [sys.executable, "-m", "tests.callback.scenarios", str(folder), *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """Every scenario, run in one pair of processes: starting them is most of the cost."""
+    folder = tmp_path_factory.mktemp("ranks")
+    launch(folder, "ddp")
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", scenarios.EQUAL)
+def test_two_ranks_equal_one_process(name, ranks):
+    alone = scenarios.EQUAL[name]({"devices": 1})
+    torch.testing.assert_close(ranks[0][name], ranks[1][name], rtol=0, atol=0)
+    torch.testing.assert_close(ranks[0][name], alone, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", scenarios.CLOSE)
+def test_random_estimators_agree_within_their_error(name, ranks):
+    alone = scenarios.CLOSE[name]({"devices": 1})
+    torch.testing.assert_close(ranks[0][name], ranks[1][name], rtol=0, atol=0)
+    torch.testing.assert_close(ranks[0][name], alone, rtol=0.08, atol=0)
+
+
+def test_ranks_share_max_examples(ranks):
+    assert ranks[0]["shared sample"] == 32
+
+
+def test_ranks_use_one_set_of_running_statistics(ranks):
+    during, afterwards = ranks[0]["batch norm"]
+    assert during == approx(afterwards, rel=1e-5)
+
+
+def test_a_nan_on_one_rank_skips_the_update_on_both(ranks):
+    assert [rank["nan on one rank"] for rank in ranks] == [[0, 2]] * 2
+
+
+def test_an_error_on_one_rank_is_raised_on_both(ranks):
+    assert "Another rank failed" in ranks[0]["error on one rank"]
+    assert ranks[1]["error on one rank"] == "broken"
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_results_reach_the_main_process(strategy, tmp_path):
+    launch(tmp_path, strategy)
+    found = torch.load(tmp_path / "main.pt")
+    module, alone = scenarios.Robust(), tuner(likelihood=None, **scenarios.DETERMINISTIC)
+    fit(module, alone)
+    assert found["q"] == approx(float(module.loss.q), rel=1e-3)
+    assert found["metrics"]["marglik/prior_precision"].item() == approx(
+        alone.hyperparameters["prior_precision"].item(), rel=1e-3
+    )
+
+    rebuilt = MarginalLikelihoodTuner()
+    rebuilt.load_state_dict(torch.load(found["checkpoint"])["callbacks"][rebuilt.state_key])
+    assert [r["value"] for r in rebuilt.history] == approx(
+        [r["value"] for r in alone.history], rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", [FSDPStrategy, ModelParallelStrategy, type("DeepSpeedStrategy", (), {})]
+)
+def test_sharded_strategies_are_refused_by_name(kind):
+    trainer = fit(Plain(), max_epochs=0)
+    trainer._accelerator_connector.strategy = kind()  # None of them can start on a CPU.
+    with pytest.raises(SetupError, match=kind.__name__):
+        tuner().setup(trainer, Plain(), "fit")
