@@ -28,6 +28,21 @@ def cnn(side: int, batch_norm: bool = False, width: int = 16) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2 * width * side * side, 10))
 
 
+class Transformer(nn.Module):
+    """A vision transformer with learned positions."""
+
+    def __init__(self, side: int, patch: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.embed = nn.Conv2d(1, width, patch, patch)
+        self.positions = nn.Parameter(0.1 * torch.randn((side // patch) ** 2, width))
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        layers = (nn.TransformerEncoderLayer(width, 2, 2 * width, **options) for _ in range(depth))
+        self.layers, self.head = nn.Sequential(*layers), nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.layers(self.embed(x).flatten(2).mT + self.positions).mean(1))
+
+
 class Classifier(L.LightningModule):
     """Adam at a constant rate, or SGD with momentum and a cosine schedule."""
 
@@ -49,12 +64,25 @@ class Classifier(L.LightningModule):
         return [sgd], [torch.optim.lr_scheduler.CosineAnnealingLR(sgd, self.trainer.max_epochs)]
 
 
+class Regressor(Classifier):
+    """Adam with a cosine schedule, on the squared error."""
+
+    RATE = 1e-2
+
+    def training_step(self, batch: list[Tensor], _: int) -> Tensor:
+        return F.mse_loss(self(batch[0]), batch[1])
+
+    def configure_optimizers(self) -> Any:
+        adam = torch.optim.Adam(self.parameters(), self.RATE)
+        return [adam], [torch.optim.lr_scheduler.CosineAnnealingLR(adam, self.trainer.max_epochs)]
+
+
 def fit(
     module: L.LightningModule,
-    data: TensorDataset,
+    data: TensorDataset | list[tuple[Tensor, Tensor]],
     epochs: int,
     *callbacks: L.Callback,
-    batch_size: int = 64,
+    batch_size: int | None = 64,
 ) -> None:
     trainer = L.Trainer(
         max_epochs=epochs,

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -36,6 +37,13 @@ def remembered(
         results_dir.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({**result, "seconds": time.process_time() - start}))
     return json.loads(path.read_text())
+
+
+def spread(results: Sequence[dict[str, Any]], key: str, digits: int) -> str:
+    """The mean and the standard deviation over runs."""
+    values = [result[key] for result in results]
+    deviation = statistics.stdev(values) if len(values) > 1 else 0
+    return f"{statistics.fmean(values):.{digits}f} ± {deviation:.{digits}f}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -7,12 +7,14 @@ import lightning as L
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import Checkpoint
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import Accuracy, MeanMetric
 
 from lightning_marglik import MarginalLikelihoodTuner, plotting
+from lightning_marglik.estimators import SLQ
 
 LABELS, WRONG = 600, 60
 
@@ -50,18 +52,22 @@ def loaders() -> tuple[DataLoader, DataLoader]:
     return DataLoader(train, 100, shuffle=True), DataLoader(test, 500)
 
 
-def run(name: str, *callbacks: L.Callback) -> tuple[Classifier, DataLoader]:
-    L.seed_everything(0, verbose=False)
-    model, (train, test) = Classifier(), loaders()
-    trainer = L.Trainer(
-        max_epochs=100,
+def quiet_trainer(epochs: int, *callbacks: L.Callback) -> L.Trainer:
+    return L.Trainer(
+        max_epochs=epochs,
         accelerator="cpu",
         callbacks=list(callbacks),
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=any(isinstance(c, Checkpoint) for c in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+
+
+def run(name: str, *callbacks: L.Callback) -> tuple[Classifier, DataLoader]:
+    L.seed_everything(0, verbose=False)
+    model, (train, test) = Classifier(), loaders()
+    trainer = quiet_trainer(100, *callbacks)
     trainer.fit(model, train)
     (scores,) = trainer.test(model, test, verbose=False)
     print(f"{name:8} test NLL {scores['nll']:.3f}, accuracy {scores['accuracy']:.1%}")
@@ -69,8 +75,7 @@ def run(name: str, *callbacks: L.Callback) -> tuple[Classifier, DataLoader]:
 
 
 def main() -> None:
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Digits: {LABELS} labels, {WRONG} of them wrong, and no validation set.")
     run("untuned")
@@ -82,7 +87,9 @@ def main() -> None:
     figure, axes = plt.subplots(1, 3, figsize=(11, 3), layout="constrained")
     plotting.plot_hyperparameters(tuner.history, axes[0])
     plotting.plot_evidence(tuner.history, axes[1])
-    plotting.plot_effective_parameters(tuner.evidence(model, train), axes[2])
+    plotting.plot_effective_parameters(
+        tuner.evidence(model, train, estimator=SLQ(probes=4)), axes[2]
+    )
     figure.savefig("demo.png", dpi=110)
     print("Saved demo.png")
 

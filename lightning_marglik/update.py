@@ -174,7 +174,7 @@ def _noises(objective: Objective) -> list[str]:
 
 
 def _toward(value: Tensor, target: Tensor) -> Tensor:
-    """Most of the way to ``target`` on a log scale. A target of 0 / 0 says nothing, and moves nothing."""
+    """Most of the way to ``target``, on a log scale. A target of 0 / 0 moves nothing."""
     factor = (target / value).nan_to_num(nan=1.0).clamp(min=0) ** _DAMPING
     return value * factor.clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
 

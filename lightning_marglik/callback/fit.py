@@ -25,8 +25,6 @@ from lightning_marglik.ranks import Ranks
 
 # Near a uniform prediction many losses share a gradient, so some later steps are checked too.
 _CHECKED_STEPS = (0, 1, 2, 16, 64)
-# The updates that a run needs: fixed points are reached in a few, an optimizer takes more.
-_FEWEST, _FEWEST_STEPPED = 7, 20
 
 
 class Fit:
@@ -57,7 +55,7 @@ class Fit:
             if isinstance(size, str) and any(term.n_data is None for term in run.survey.terms[0]):
                 raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
             n_examples = self._limit_sample(run.survey.n_data, run.survey.n_examples)
-            estimator, plan = run.plan(first, n_examples)
+            estimator, plan, cost = run.plan(first, n_examples)
             if saved:
                 run.load_state_dict(saved["run"])
                 run.restore(saved["hyperparameters"])
@@ -65,9 +63,8 @@ class Fit:
                 run.begin(trainer.optimizers, first)
         run.apply()
         if isinstance(settings.estimator, Auto):
-            cost = estimator.passes * n_examples / run.survey.n_data
-            schedule.space_out(cost, fewest=_FEWEST_STEPPED if run.updater.optimizer else _FEWEST)
-        how = f"{estimator.name}, on {n_examples} examples, {schedule.describe()}"
+            schedule.space_out(cost)
+        how = f"{estimator}, on {n_examples} examples, {schedule.describe()}"
         rank_zero_info(report.summary(run, trainer.optimizers, plan, how))
         self.has_seen_last_batch = False
         self._checked_steps = {*_CHECKED_STEPS, *([] if saved else [trainer.global_step])}

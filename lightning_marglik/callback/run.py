@@ -15,7 +15,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.scale import scale_free
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.estimators import Auto
 from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
@@ -50,6 +50,7 @@ class Run:
         self.prior = Prior(self._group_labels(optimizers), self.objective.device)
         if settings.prior_mean == "initial":
             self.prior.mean = {name: self.parameters[name].detach().clone() for name in self.subset}
+        self._calibration: dict[str, Any] = {}
         self.penalty = Penalty(self.prior)
         self.updater = Updater(
             self.objective,
@@ -118,11 +119,15 @@ class Run:
         """Estimate the evidence, and maybe move the hyperparameters. If it raises, none moves."""
         if self.is_fixed:
             self.read_precision(optimizers)
+        estimator, calibration = self.settings.estimator, dict(self._calibration)
+        if isinstance(estimator, Auto):
+            estimator = estimator.remembering(calibration)
         with guarded(self.objective, self._candidates(optimizers), sample.ranks) as weights:
             curvature = Curvature(self.objective, weights, sample)
-            estimate = Estimate(curvature, self.prior, self.settings.estimator)
+            estimate = Estimate(curvature, self.prior, estimator)
             values = self.updater(estimate) if update else {}
         if update:
+            self._calibration = calibration
             self.covered, self.n_observations = (
                 curvature.survey.used,
                 curvature.survey.n_observations,
@@ -134,13 +139,17 @@ class Run:
             self.apply()
         return estimate.evidence
 
-    def plan(self, first: Sample, n_examples: int) -> tuple[LogDetEstimator, dict[str, str]]:
-        """The estimator, and how it will treat each weight. Raises now if it would be too large."""
+    def plan(self, first: Sample, n_examples: int) -> tuple[str, dict[str, str], float]:
+        """The estimator's name, its treatment of each weight, and an update's cost in epochs.
+
+        Raises now if it would be too large.
+        """
         with guarded(self.objective, self.covered, first.ranks) as weights:
             curvature = Curvature(self.objective, weights, first)
             growth = n_examples / curvature.survey.n_examples
             estimator = self.settings.estimator.resolve(curvature, growth)
-            return estimator, estimator.plan(curvature, growth)
+            cost = estimator.cost(curvature, growth) * n_examples / self.survey.n_data
+            return estimator.name, estimator.plan(curvature, growth), cost
 
     def restore(self, values: dict[str, Tensor]) -> None:
         """Write ``values`` into the declared hyperparameters."""
@@ -166,6 +175,7 @@ class Run:
             "n_observations": self.n_observations,
             "loss_factor": self.loss_factor,
             "called": self.called,
+            "calibration": self._calibration,
             "updater": self.updater.state_dict(),
         }
 
@@ -181,7 +191,7 @@ class Run:
             )
         self.prior.assign(state["precision"], self.prior.groups(self.subset))
         self.prior.mean = {n: mean.to(self.parameters[n]) for n, mean in state["mean"].items()}
-        self.prior.anchors = state["anchors"]
+        self.prior.anchors, self._calibration = state["anchors"], state["calibration"]
         self.covered, self.n_observations = state["covered"], state["n_observations"]
         self.loss_factor, self.called = state["loss_factor"], state["called"]
         self.updater.load_state_dict(state["updater"])

@@ -8,6 +8,8 @@ from lightning.pytorch import Trainer
 from lightning_marglik.callback.settings import Settings
 from lightning_marglik.errors import SetupError
 
+_FEWEST_UPDATES = 15
+
 
 class Schedule:
     """Gives each update out exactly once, whatever checkpoint a run resumes from.
@@ -42,11 +44,11 @@ class Schedule:
         if saved:
             self.owed, self._closed, self._first = [*saved["owed"]], saved["closed"], saved["first"]
 
-    def space_out(self, cost: float, fewest: int) -> None:
-        """Unless the user chose, update every ``cost`` epochs, but at least ``fewest`` times."""
+    def space_out(self, cost: float) -> None:
+        """Unless the user chose, update every ``cost`` epochs, but at least 15 times."""
         if not self._is_chosen and (math.isfinite(self._epochs) or self._steps == math.inf):
             left = self._epochs - self._burn_in[0]
-            self._every_n_epochs = max(1, int(min(math.ceil(cost), left / fewest)))
+            self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _FEWEST_UPDATES)))
 
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""

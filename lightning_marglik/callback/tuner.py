@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import pytorch_lightning
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_marglik.callback import report
 from lightning_marglik.callback.fit import Fit
+from lightning_marglik.callback.namespaces import Callback
 from lightning_marglik.callback.results import at_tuned_values
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.callback.settings import Settings
@@ -37,7 +36,7 @@ _REFUSED = (
 )
 
 
-class MarginalLikelihoodTuner(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class MarginalLikelihoodTuner(Callback):
     """Tunes weight decay and declared hyperparameters during training, by the Laplace evidence.
 
     After burn-in it samples the epoch's batches, estimates the evidence on them, and moves the

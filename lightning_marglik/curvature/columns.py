@@ -1,15 +1,13 @@
 """One backward pass, read as one gradient per example."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.rules import Lookup, Matmul, Product
+from lightning_marglik.curvature.rules import Lookup, Matmul
 from lightning_marglik.curvature.sites import Site, deltas
-
-_CHUNK = 2**24  # Elements of per-example gradients to hold at once.
 
 
 class Column:
@@ -56,19 +54,19 @@ class Column:
     def squares(self, name: str) -> Tensor:
         """The sum over examples of the squared gradients, without forming them if possible."""
         if site := self.lone_site(name):
-            if isinstance(site.rule, Product) and site.inputs.shape[1:3] == (1, 1):
-                delta, inputs = self.delta(site).square(), site.inputs.square()
+            if isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1:
+                delta, inputs = self.delta(site).square(), site.inputs().square()
                 total = site.rule.gradients(inputs.transpose(0, 1), delta.transpose(0, 1))
                 return site.to_weight(total)[0]
             if isinstance(site.rule, Lookup):
                 return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
-        return torch.stack([chunk.square().sum(0) for chunk in self._chunks(name)]).sum(0)
+        return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self._chunks(name)))
 
     def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
         """``(a, δ)`` if each example's gradient is the matrix ``δₙ aₙᵀ``, as in a plain Linear."""
         site = self.lone_site(name)
-        if site and isinstance(site.rule, Matmul) and site.inputs.shape[1] == 1:
-            return site.inputs.flatten(1), self.delta(site).flatten(1)
+        if site and isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1:
+            return site.inputs().flatten(1), self.delta(site).flatten(1)
         return None
 
     def lone_site(self, name: str) -> Site | None:
@@ -81,17 +79,15 @@ class Column:
         if sites is None:
             yield self._one_by_one[name]
             return
-        size = max(1, _CHUNK // self._weights[name].numel())
         rows = [self.delta(site) for site in sites]
-        for start in range(0, len(self._output), size):
-            part = slice(start, start + size)
+        for part in sites[0].parts(self._weights[name].numel()):
             first, *others = (
-                site.to_weight(site.rule.gradients(_part(site.inputs, part), delta[part]))
+                site.to_weight(site.rule.gradients(site.inputs(part), delta[part]))
                 for site, delta in zip(sites, rows, strict=True)
             )
             yield sum(others, first)
 
-    @cached_property
+    @functools.cached_property
     def _one_by_one(self) -> dict[str, Tensor]:
         """Gradients of the weights without a rule, by one backward pass per example."""
         weights = {name: self._weights[name] for name, uses in self._sites.items() if uses is None}
@@ -112,12 +108,8 @@ class Column:
         }
 
 
-def _part(inputs: Tensor | None, examples: slice) -> Tensor | None:
-    return None if inputs is None else inputs[examples]
-
-
 def _lookup_squares(site: Site, delta: Tensor) -> Tensor:
     """A token that occurs twice in an example has its rows added before they are squared."""
-    same_token = site.inputs[:, :, None] == site.inputs[:, None, :]
+    same_token = site.inputs()[:, :, None] == site.inputs()[:, None, :]
     squares = delta * (same_token.to(delta.dtype) @ delta)
-    return site.rule.gradients(site.inputs.flatten()[None], squares.flatten(0, 1)[None])
+    return site.rule.gradients(site.inputs().flatten()[None], squares.flatten(0, 1)[None])

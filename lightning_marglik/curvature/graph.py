@@ -29,6 +29,11 @@ class Graph:
                     if producer not in self.consumers:
                         pending.append(producer)
                     self.consumers.setdefault(producer, []).append((node, slot, result))
+        self._leaves = {
+            node.variable: uses
+            for node, uses in self.consumers.items()
+            if hasattr(node, "variable")
+        }
         if any(node.name() == "CheckpointFunctionBackward" for node in self.consumers):
             raise SetupError(
                 "Reentrant activation checkpointing hides weights from autograd. "
@@ -36,11 +41,11 @@ class Graph:
             )
 
     def __contains__(self, leaf: Tensor) -> bool:
-        return leaf.requires_grad and get_gradient_edge(leaf).node in self.consumers
+        return leaf in self._leaves
 
     def uses(self, leaf: Tensor) -> list[Consumer]:
         """The operations that take ``leaf`` directly."""
-        return self.consumers.get(get_gradient_edge(leaf).node, [])
+        return self._leaves.get(leaf, [])
 
     def distances(self) -> dict[Node, int]:
         """The longest path from each operation to an output."""

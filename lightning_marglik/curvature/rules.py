@@ -31,6 +31,14 @@ class Rule(ABC):
     def inputs(self) -> Tensor | None:
         """The rows of whatever the operand is combined with."""
 
+    def expand(self, inputs: Tensor) -> Tensor:
+        """Finish some examples' ``inputs``, if that makes them too large to do for all at once."""
+        return inputs
+
+    def expanded_size(self) -> int:
+        """How many numbers :meth:`expand` would make for the whole batch."""
+        return 0
+
     def rows(self, delta: Tensor) -> Tensor:
         """The rows of the output's gradient."""
         return delta
@@ -69,7 +77,16 @@ class Convolution(Product):
     """A convolution in any number of dimensions, as a product with patches of its input."""
 
     def inputs(self) -> Tensor:
-        return _patches(self.node._saved_input, self.node, self.shape[2:])
+        return self.node._saved_input
+
+    def expand(self, inputs: Tensor) -> Tensor:
+        return _patches(inputs.flatten(0, 1), self.node, self.shape[2:]).unflatten(
+            0, inputs.shape[:2]
+        )
+
+    def expanded_size(self) -> int:
+        outputs = math.prod(self.node._input_metadata[0].shape) // self.shape[0]
+        return outputs * self.node._saved_groups * math.prod(self.shape[1:])
 
     def rows(self, delta: Tensor) -> Tensor:
         return _by_position(delta, self.node._saved_groups)
@@ -82,8 +99,13 @@ class Convolution(Product):
 class TransposedConvolution(Convolution):
     """The same product with the roles of the input and the output's gradient exchanged."""
 
-    def inputs(self) -> Tensor:
-        return _by_position(self.node._saved_input, self.node._saved_groups)
+    def expand(self, inputs: Tensor) -> Tensor:
+        return _by_position(inputs.flatten(0, 1), self.node._saved_groups).unflatten(
+            0, inputs.shape[:2]
+        )
+
+    def expanded_size(self) -> int:
+        return 0
 
     def rows(self, delta: Tensor) -> Tensor:
         positions = self.node._saved_input.shape[2:]

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +14,9 @@ from lightning_marglik.curvature.rules import RULES, Rule
 
 Path = tuple[tuple[Any, int], ...]
 """Operations between a weight and a site, each with the result that leads on."""
+
+_ALL = slice(None)
+_PART = 2**21
 
 # Operations that only prepare a weight, and whose backward can run on a stack of gradients.
 _PREPARATIONS = {
@@ -33,17 +35,29 @@ class Site:
     rule: Rule
     path: Path
     ownership: Ownership
+    _kept: Tensor | None = None
 
     @property
     def is_direct(self) -> bool:
         """Whether the operand is the whole weight, at most transposed."""
         return all(node.name() == "TBackward0" for node, _ in self.path)
 
-    @cached_property
-    def inputs(self) -> Any:
-        """What the weight is combined with, as ``(examples, rows, ...)``."""
-        rows = self.rule.inputs()
-        return None if rows is None else self.ownership.sort(rows)
+    def inputs(self, examples: slice = _ALL) -> Any:
+        """What the weight is combined with, as ``(examples, rows, ...)``. Kept if it is small."""
+        if self._kept is not None:
+            return self._kept[examples]
+        if (rows := self.rule.inputs()) is None:
+            return None
+        inputs = self.rule.expand(self.ownership.sort(rows)[examples])
+        if len(inputs) == self.ownership.examples and inputs.numel() <= _PART:
+            self._kept = inputs
+        return inputs
+
+    def parts(self, extra: int = 0) -> list[slice]:
+        """Runs of examples whose inputs, and ``extra`` numbers for each, stay in the cache."""
+        examples = self.ownership.examples
+        size = max(1, _PART // max(1, extra, self.rule.expanded_size() // examples))
+        return [slice(start, start + size) for start in range(0, examples, size)]
 
     def rows(self, delta: Tensor) -> Tensor:
         """The gradient of the operation's output, as ``(examples, rows, ...)``."""

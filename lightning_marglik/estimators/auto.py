@@ -1,10 +1,13 @@
 """The default: the most accurate estimator that the problem's size allows."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator
+from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact, row_length
 from lightning_marglik.estimators.kfac import KFAC
 from lightning_marglik.estimators.slq import SLQ
@@ -21,8 +24,8 @@ class Auto(LogDetEstimator):
 
     1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
        outputs.
-    2. :class:`SLQ` with one probe and at most 32 steps, if the sample holds at least half of the
-       data and there are at most 5 million weights.
+    2. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds at least half of
+       the data and there are at most 5 million weights.
     3. Otherwise :class:`KFAC` on the sampled Fisher, with its count of effective parameters
        capped at the data's rank.
 
@@ -32,8 +35,15 @@ class Auto(LogDetEstimator):
     """
 
     precise: bool = False
+    _ratios: dict[str, Any] | None = field(default=None, init=False, repr=False)
 
     curvatures = ("ggn",)
+
+    def remembering(self, ratios: dict[str, Any]) -> "Auto":
+        """A copy that keeps its calibration in ``ratios``, from one estimate to the next."""
+        own = copy.copy(self)
+        own._ratios = ratios
+        return own
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         return self.resolve(curvature).estimate(curvature, precision)
@@ -48,7 +58,8 @@ class Auto(LogDetEstimator):
             return CappedKFAC(curvature="fisher", max_memory=memory)
         if self.precise:
             return SLQ(max_memory=memory)
-        return SLQ(probes=1, tolerance=0.3, max_steps=32, max_memory=memory)
+        ratios = {} if self._ratios is None else self._ratios
+        return Calibrated(curvature="fisher", ratios=ratios, max_memory=memory)
 
 
 class CappedKFAC(KFAC):

@@ -70,8 +70,6 @@ class LogDetEstimator(ABC):
     curvatures: ClassVar[tuple[str, ...]] = ("ggn", "fisher", "empirical_fisher")
     sees_rank: ClassVar[bool] = False
     """Whether a sample with few examples caps the estimate, as it does the true value."""
-    passes: ClassVar[int] = 3
-    """Roughly how many training epochs over the sample one estimate costs."""
 
     def __post_init__(self) -> None:
         if self.curvature not in self.curvatures:
@@ -93,6 +91,10 @@ class LogDetEstimator(ABC):
     def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
         """Say how each weight is treated, or refuse a sample ``growth`` times this large."""
         return dict.fromkeys(curvature.weights, "covered")
+
+    def cost(self, curvature: Curvature, growth: float = 1.0) -> float:
+        """Roughly how many training epochs over such a sample one estimate takes."""
+        return 25
 
     def require_memory(self, size: float, alternative: str) -> None:
         """Refuse if ``size`` bytes are more than ``max_memory``."""
@@ -118,6 +120,10 @@ class AdditiveEstimator(LogDetEstimator):
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
         """The estimate, from the sums over all batches."""
 
+    def moves(self, key: Any) -> bool:
+        """Whether a statistic can depend on the hyperparameters. Saying no saves work."""
+        return True
+
     def totals(self, curvature: Curvature) -> Statistics:
         """The sums over all batches and ranks."""
         totals = curvature.total(map(self.statistics, curvature.batches(self.curvature)))
@@ -127,7 +133,11 @@ class AdditiveEstimator(LogDetEstimator):
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         totals = self.totals(curvature)
         values = precision.values.clone().requires_grad_()
-        tracked = {k: v.requires_grad_() for k, v in totals.items() if curvature.hyperparameters}
+        tracked = {
+            k: v.requires_grad_()
+            for k, v in totals.items()
+            if curvature.hyperparameters and self.moves(k)
+        }
         with torch.enable_grad():
             value = self.log_det(totals, replace(precision, values=values))
         slope, *slopes = torch.autograd.grad(
@@ -144,7 +154,8 @@ class AdditiveEstimator(LogDetEstimator):
 def inner(statistics: Statistics, cotangents: Statistics) -> Tensor:
     """The inner product of two dicts of tensors."""
     return sum(
-        ((value * cotangents[key]).sum() for key, value in statistics.items()), torch.zeros(())
+        ((value * cotangents[key]).sum() for key, value in statistics.items() if key in cotangents),
+        torch.zeros(()),
     )
 
 

@@ -1,10 +1,9 @@
 """Kronecker-factored blocks (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature import Column, Curvature, Linearization
@@ -57,6 +56,14 @@ class KFAC(LogDetEstimator):
             if name
         }
 
+    def cost(self, curvature: Curvature, growth: float = 1.0) -> float:
+        layers = self.blocks(curvature).layers.values()
+        cubes = [
+            own.groups * side**3 for own in layers for side in own.sides if side <= self.max_factor
+        ]
+        epoch = 6 * curvature.n_weights * growth * curvature.survey.n_examples
+        return 2 + 2 * sum(cubes) / epoch
+
     def blocks(self, curvature: Curvature) -> "Blocks":
         """Choose each weight's kind of block, from each rank's first batch."""
         found: dict[str, Layer | None] = {}
@@ -82,7 +89,11 @@ class KFAC(LogDetEstimator):
         factored = {*layers, *(layer.bias for layer in layers.values())}
         others = [name for name in curvature.weights if name not in factored]
         return Blocks(
-            curvature=self.curvature, layers=layers, others=others, max_factor=self.max_factor
+            curvature=self.curvature,
+            layers=layers,
+            others=others,
+            max_factor=self.max_factor,
+            inputs_move=bool(curvature.survey.inner),
         )
 
 
@@ -104,26 +115,37 @@ class Blocks(AdditiveEstimator):
     layers: dict[str, Layer]
     others: list[str]
     max_factor: int
+    inputs_move: bool
+
+    def moves(self, key: Any) -> bool:
+        return self.inputs_move or key[1] in ("outputs", "own")
 
     def statistics(self, batch: Linearization) -> Statistics:
         sums: Statistics = {}
         sites = {name: factored_sites(batch, name) for name in self.layers if name in batch.sites}
-        reached: Statistics = {}
+        uses = [(name, site) for name, own in sites.items() for site in own]
+        reached: Statistics = {}  # Above zero for what counts in an input factor. Padding does not.
         for column in batch.columns():
-            for name, uses in sites.items():
-                for site in uses:
-                    delta = column.delta(site)
-                    add_to(sums, (name, "outputs"), self._factor(delta, site))
-                    add_to(reached, site, _reached(site, delta, column, len(uses)))
+            add_to(
+                reached,
+                "examples",
+                column.cotangent.detach().reshape(batch.shape[0], -1).abs().sum(1),
+            )
+            for name, site in uses:
+                delta = column.delta(site)
+                add_to(sums, (name, "outputs"), self._factor(delta, site))
+                if _has_positions(site, delta, len(sites[name])):
+                    add_to(reached, site, delta.detach().flatten(2).abs().sum(2))
             for name in self.others:
                 if name in batch.sites:
                     add_to(sums, (name, "own"), _own_block(column, name, batch.weights[name]))
-        for name, uses in sites.items():
-            for site in uses:
-                live = (reached[site] > 0).to(batch.term.output.dtype)
-                factor, rows = self._input_factor(site, live, self.layers[name])
-                add_to(sums, (name, "inputs"), factor)
-                add_to(sums, (name, "rows"), rows)
+        if torch.is_grad_enabled() and not self.inputs_move:
+            return sums
+        examples = None if reached["examples"].all() else reached["examples"][:, None]
+        for name, site in uses:
+            factor, rows = self._input_factor(site, reached.get(site, examples), self.layers[name])
+            add_to(sums, (name, "inputs"), factor)
+            add_to(sums, (name, "rows"), rows)
         return sums
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
@@ -142,16 +164,27 @@ class Blocks(AdditiveEstimator):
     def _factor(self, rows: Tensor, site: Site) -> Tensor:
         groups = rows.shape[-2] if isinstance(site.rule, Product) else 1
         rows = rows.reshape(-1, groups, rows.shape[-1]).transpose(0, 1)
-        return rows.mT @ rows if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
+        return _gram(rows) if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
 
-    def _input_factor(self, site: Site, live: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
-        if isinstance(site.rule, Lookup):
-            counts = live.new_zeros(site.rule.shape[0])
-            return counts.index_add(0, site.inputs.flatten(), live.flatten())[None], live.sum()
-        inputs = F.pad(site.inputs, (0, 1), value=1) if layer.bias else site.inputs
-        return self._factor(inputs * live[..., None, None, None], site), live.sum() * inputs.shape[
-            2
-        ]
+    def _input_factor(
+        self, site: Site, reached: Tensor | None, layer: Layer
+    ) -> tuple[Tensor, Tensor]:
+        """``Σ a aᵀ`` over the rows that were reached, or over all, and how many there are."""
+        if reached is not None and isinstance(site.rule, Lookup):
+            live = (reached > 0).to(reached).flatten()
+            counts = live.new_zeros(site.rule.shape[0]).index_add(0, site.inputs().flatten(), live)
+            return counts[None], live.sum()
+        sums: Statistics = {}
+        for part in site.parts():
+            inputs = site.inputs(part)
+            live = inputs.new_ones(*inputs.shape[:3], 1, 1)
+            if reached is not None:
+                live = live * (reached[part] > 0)[..., None, None, None]
+                inputs = inputs * live
+            add_to(sums, "factor", self._factor(inputs, site))
+            add_to(sums, "total", inputs.flatten(0, 2).sum(0))
+            add_to(sums, "rows", live.sum())
+        return _with_bias(**sums) if layer.bias else sums["factor"], sums["rows"]
 
 
 def _layer(batch: Linearization, name: str) -> Layer | None:
@@ -166,7 +199,7 @@ def _layer(batch: Linearization, name: str) -> Layer | None:
         return Layer(None, 1, (rule.shape[1],))
     if not isinstance(rule, Product):
         return None
-    groups, inputs = sites[0].inputs.shape[-2:]
+    groups, inputs = sites[0].inputs(slice(1)).shape[-2:]
     outputs = batch.weights[name].numel() // (groups * inputs)
     bias = "bias".join(name.rsplit("weight", 1))
     bias_sites = batch.sites.get(bias) or []
@@ -189,13 +222,30 @@ def factored_sites(batch: Linearization, name: str) -> list[Site]:
     return sites
 
 
-def _reached(site: Site, delta: Tensor, column: Column, uses: int) -> Tensor:
-    """Above zero for the rows that count in the input factor, which padding does not."""
-    if isinstance(site.rule, Convolution) or delta.shape[1] * uses == 1:
-        observed = column.cotangent.detach().reshape(len(delta), -1).abs().sum(1, keepdim=True)
-        index = site.ownership.index
-        return observed.expand(delta.shape[:2]) * (1 if index is None else index >= 0)
-    return delta.detach().flatten(2).abs().sum(2)
+def _has_positions(site: Site, delta: Tensor, uses: int) -> bool:
+    """Whether an example's rows can be padding one by one, as in a sequence."""
+    if site.ownership.index is not None or isinstance(site.rule, Lookup):
+        return True
+    return not isinstance(site.rule, Convolution) and delta.shape[1] * uses > 1
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """``rowsᵀ rows``. A large one is built from halves, which spares the mirrored quarter."""
+    if rows.shape[-1] < 256 or rows.shape[-2] < 256:
+        return rows.mT @ rows
+    left, right = rows.chunk(2, -1)
+    cross = left.mT @ right
+    return torch.cat(
+        [torch.cat([_gram(left), cross], -1), torch.cat([cross.mT, _gram(right)], -1)], -2
+    )
+
+
+def _with_bias(factor: Tensor, total: Tensor, rows: Tensor) -> Tensor:
+    """The factor after one more input, which is always 1."""
+    edge = torch.cat([total, rows.expand(len(total), 1)], 1)
+    if factor.ndim == 2:
+        return torch.cat([factor, edge[:, -1:]], 1)
+    return torch.cat([torch.cat([factor, total[:, :, None]], 2), edge[:, None]], 1)
 
 
 def _own_block(column: Column, name: str, weight: Tensor) -> Tensor:

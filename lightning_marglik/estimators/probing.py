@@ -50,7 +50,6 @@ class ProbingEstimator(LogDetEstimator):
     distribution: str = "rademacher"
 
     sees_rank = True
-    passes = 25
 
     def __post_init__(self) -> None:
         super().__post_init__()

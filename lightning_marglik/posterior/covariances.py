@@ -119,7 +119,7 @@ def _read_kronecker(block: Block, batch: Linearization, column: Column) -> Tenso
             (1, 2)
         )
     outputs = torch.cat([column.delta(site).flatten(1, 2) for site in sites], 1)
-    inputs = torch.cat([site.inputs.flatten(1, 2) for site in sites], 1)
+    inputs = torch.cat([site.inputs().flatten(1, 2) for site in sites], 1)
     if block["bias_input"] is not None:
         inputs = F.pad(inputs, (0, 1), value=block["bias_input"])
     outputs, inputs = _rotate(outputs, block["output_basis"]), _rotate(inputs, block["input_basis"])

@@ -1,0 +1,92 @@
+"""K-FAC's speed with SLQ's accuracy, over a sequence of updates."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.estimators.base import LogDet
+from lightning_marglik.estimators.kfac import KFAC
+from lightning_marglik.estimators.slq import SLQ
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.priors import Precision
+
+_MOST_USES, _MOST_DRIFT = 8, 2.5
+
+
+@dataclass(kw_only=True)
+class Calibrated(KFAC):
+    """K-FAC, corrected by its ratio to a quick SLQ estimate.
+
+    K-FAC counts two or more times too many effective parameters, but the ratio changes slowly.
+    It is measured again after 8 uses, or when a precision has moved by a factor of 2.5.
+
+    A classifier without normalisation layers gets half of the correction, on a log scale. The
+    true evidence is best for the average over the posterior. The single network that training
+    keeps is more confident than that average, and does better with a little more decay.
+
+    Attributes:
+        ratios: The latest measurement, in plain values. An estimate updates it in place.
+    """
+
+    ratios: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"KFAC({self.curvature}) calibrated by SLQ"
+
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        rough, ratios = super().estimate(curvature, precision), self.ratios
+        products = (
+            self._measure(curvature, precision, rough)
+            if self._is_stale(curvature, precision)
+            else 0
+        )
+        ratios["uses"] += 1
+        power = 0.5 if _wants_more_decay(curvature, precision) else 1.0
+        value = rough.value * ratios["value"] ** power
+        corrections = precision.values.new_tensor(ratios["effective"]) ** power
+        effective = rough.effective_parameters * corrections
+        overall = effective.sum() / rough.effective_parameters.sum().clamp(min=1e-30)
+        return LogDet(
+            value=value,
+            effective_parameters=effective,
+            gradient={name: slope * overall for name, slope in rough.gradient.items()},
+            stderr=value * ratios["error"],
+            effective_parameters_stderr=effective.sum().item() * ratios["error"],
+            products=products,
+            converged=ratios["converged"],
+        )
+
+    def _is_stale(self, curvature: Curvature, precision: Precision) -> bool:
+        ratios = self.ratios
+        if not ratios or ratios["uses"] >= _MOST_USES or ratios["weights"] != curvature.n_weights:
+            return True
+        drift = (precision.values / precision.values.new_tensor(ratios["precision"])).log().abs()
+        return drift.quantile(0.75).item() > math.log(_MOST_DRIFT)
+
+    def _measure(self, curvature: Curvature, precision: Precision, rough: LogDet) -> int:
+        values_only = copy.copy(curvature)
+        values_only.hyperparameters = {}
+        quick = SLQ(probes=1, tolerance=0.45, max_steps=32, max_memory=self.max_memory)
+        accurate = quick.estimate(values_only, precision)
+        counts = accurate.effective_parameters, rough.effective_parameters
+        # One probe says little about a group of a few parameters, which gets the overall ratio.
+        overall = (counts[0].sum() + 1) / (counts[1].sum() + 1)
+        self.ratios.update(
+            uses=0,
+            weights=curvature.n_weights,
+            precision=precision.values.tolist(),
+            value=(accurate.value + 1) / (rough.value + 1),
+            effective=((counts[0] + overall) / (counts[1] + 1)).tolist(),
+            error=accurate.stderr / (accurate.value + 1),
+            converged=accurate.converged,
+        )
+        return accurate.products
+
+
+def _wants_more_decay(curvature: Curvature, precision: Precision) -> bool:
+    terms = [term for batch in curvature.survey.terms[:1] for term in batch]
+    regresses = any(curvature.ranks.gather(any(isinstance(t.likelihood, Gaussian) for t in terms)))
+    return not (regresses or precision.factors)
