@@ -67,7 +67,7 @@ class Classifier(L.LightningModule):
 class Regressor(Classifier):
     """Adam with a cosine schedule, on the squared error."""
 
-    RATE = 1e-2
+    RATE = 3e-2
 
     def training_step(self, batch: list[Tensor], _: int) -> Tensor:
         return F.mse_loss(self(batch[0]), batch[1])

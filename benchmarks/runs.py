@@ -22,16 +22,21 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def quiet_single_thread() -> None:
+    """Decay drives dead weights to denormal numbers, which some processors are slow on."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+
+
 def remembered(
     results_dir: Path, name: Sequence[object], run: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
     """The result of ``run`` and its CPU seconds, read from ``results_dir`` if it ran before."""
     path = results_dir / ("_".join(map(str, name)) + ".json")
     if not path.exists():
-        torch.set_num_threads(1)
-        torch.set_flush_denormal(True)
-        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module="lightning\\.")
+        quiet_single_thread()
         start = time.process_time()
         result = run()
         results_dir.mkdir(parents=True, exist_ok=True)

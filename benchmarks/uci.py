@@ -23,13 +23,15 @@ PUBLISHED = {
     "yacht": "1.25 ± 0.01",
     "wine": "0.93 ± 0.01",
 }
-EPOCHS = 2000
+EPOCHS = 2500
 
 
 def ours(net: nn.Module, x: Tensor, y: Tensor, new: Tensor) -> Normal:
     module, tuner = (
         models.Regressor(net),
-        MarginalLikelihoodTuner(likelihood="gaussian", n_data=len(x), every_n_epochs=100),
+        MarginalLikelihoodTuner(
+            likelihood="gaussian", prior="layerwise", n_data=len(x), every_n_epochs=100
+        ),
     )
     models.fit(module, [(x, y)], EPOCHS, tuner, batch_size=None)
     return tuner.posterior(module, [(x, y)]).predict(new)

@@ -114,10 +114,11 @@ class Prior:
         """
         offsets = zip(weights, self.offsets(weights), strict=True)
         squares = {name: offset.square().sum() for name, offset in offsets}
+        values = dict(zip(squares, torch.stack(list(squares.values())).tolist(), strict=True))
         factors: dict[str, float] = {}
         for layer in self.anchors:
             if present := [name for name in layer if name in weights]:
-                norm = max(sum(squares[name].item() for name in present), 1e-30)
+                norm = max(sum(values[name] for name in present), 1e-30)
                 factors |= dict.fromkeys(present, sum(layer[name] for name in present) / norm)
         scaled = {name: square * factors.get(name, 1.0) for name, square in squares.items()}
         return replace(self.precision, factors=factors), self.precision.per_group(scaled)

@@ -52,14 +52,9 @@ class Column:
         return torch.cat(blocks, 1)
 
     def squares(self, name: str) -> Tensor:
-        """The sum over examples of the squared gradients, without forming them if possible."""
-        if site := self.lone_site(name):
-            if isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1:
-                delta, inputs = self.delta(site).square(), site.inputs().square()
-                total = site.rule.gradients(inputs.transpose(0, 1), delta.transpose(0, 1))
-                return site.to_weight(total)[0]
-            if isinstance(site.rule, Lookup):
-                return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
+        """The sum over examples of the squared gradients, a few examples at a time."""
+        if (site := self.lone_site(name)) and isinstance(site.rule, Lookup):
+            return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
         return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self._chunks(name)))
 
     def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
@@ -78,6 +73,12 @@ class Column:
         sites = self._sites[name]
         if sites is None:
             yield self._one_by_one[name]
+            return
+        if (
+            len(sites) == 1
+            and (quick := sites[0].summed(self._deltas[sites[0].rule.node])) is not None
+        ):
+            yield quick
             return
         rows = [self.delta(site) for site in sites]
         for part in sites[0].parts(self._weights[name].numel()):

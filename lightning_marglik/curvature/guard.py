@@ -84,5 +84,20 @@ def _use_plain_kernels(stack: ExitStack, model: nn.Module, device: torch.device)
         _replace(stack, torch.backends.mkldnn, "enabled", False)
         _replace(stack, torch.backends.cudnn, "enabled", False)
     if device.type == "cuda":
-        _replace(stack, torch.backends.cuda.matmul, "allow_tf32", False)
-        _replace(stack, torch.backends.cudnn, "allow_tf32", False)
+        stack.enter_context(without_tf32())
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 keeps ten bits, which is too few for Lanczos and for telling examples apart."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with ExitStack() as stack:
+        # From torch 2.9, reading the older switches fails once the newer ones have been set.
+        if convolution := getattr(cudnn, "conv", None):
+            _replace(stack, matmul, "fp32_precision", "ieee")
+            _replace(stack, convolution, "fp32_precision", "ieee")
+        else:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+            _replace(stack, cudnn, "allow_tf32", False)
+        yield

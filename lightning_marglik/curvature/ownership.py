@@ -36,9 +36,15 @@ class Ownership:
         return rows.unflatten(0, (self.examples, -1))
 
 
+def sketch(rows: Tensor) -> Tensor:
+    """A few random sums of each row, the same in every call. They scale as the row does."""
+    rows = rows.flatten(1)
+    mixer = torch.randn(rows.shape[1], 4, generator=torch.Generator().manual_seed(1))
+    return rows @ mixer.to(rows)
+
+
 def measure(plain: Tensor, numbered: Tensor, examples: int) -> Ownership | None:
-    """Compare the rows' gradients without and with the factors. ``None`` if a row is shared."""
-    plain, numbered = plain.flatten(1), numbered.flatten(1)
+    """Compare the rows' sketches without and with the factors. ``None`` if a row is shared."""
     tolerance = torch.finfo(plain.dtype).eps ** 0.5
 
     def explains(owner: Tensor) -> bool:

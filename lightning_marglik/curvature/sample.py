@@ -44,6 +44,7 @@ class Sample:
             with torch.enable_grad():
                 terms = objective.terms(prepared(stored, objective.model))
             yield terms
+            del terms  # Let this batch's graph go before the next one is built.
             self.tick()
 
 
@@ -88,6 +89,7 @@ class Curvature:
         draw = self._sign_stream()
         for terms in self.sample.terms(self.objective):
             yield from self._linearize(terms, kind, draw)
+            del terms
 
     def _linearize(
         self, terms: list[Term], kind: str, draw: Callable[[Tensor], Tensor]

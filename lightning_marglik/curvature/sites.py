@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_marglik.curvature.graph import Consumer, Graph
-from lightning_marglik.curvature.ownership import Ownership, measure
-from lightning_marglik.curvature.rules import RULES, Rule
+from lightning_marglik.curvature.ownership import Ownership, measure, sketch
+from lightning_marglik.curvature.rules import RULES, Broadcast, Rule
 
 Path = tuple[tuple[Any, int], ...]
 """Operations between a weight and a site, each with the result that leads on."""
@@ -63,6 +63,17 @@ class Site:
         """The gradient of the operation's output, as ``(examples, rows, ...)``."""
         return self.ownership.sort(self.rule.rows(delta))
 
+    def summed(self, delta: Tensor) -> Tensor | None:
+        """Each example's gradient, if a sum over the output's other dimensions gives it."""
+        rule, ownership = self.rule, self.ownership
+        in_order = ownership.index is None and not ownership.interleaved
+        in_order = in_order and delta.shape[:1] == (ownership.examples,)
+        if not (isinstance(rule, Broadcast) and rule.shared[:1] == [0] and in_order):
+            return None
+        products = delta * rule.other(rule.node) if rule.other else delta
+        sums = products.sum(rule.shared[1:]) if rule.shared[1:] else products
+        return self.to_weight(rule.factor * sums.reshape(len(delta), *rule.shape))
+
     def to_weight(self, gradients: Tensor) -> Tensor:
         """Carry a stack of gradients from the operand back to the weight."""
         for node, result in reversed(self.path):
@@ -108,12 +119,13 @@ class SiteFinder:
             return self._known.get(key, [])
         probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
         factors = torch.arange(1, len(output) + 1).to(output).reshape(-1, *[1] * (output.ndim - 1))
-        nodes = [rule.node for rule in rules]
-        plain, numbered = (deltas(output, nodes, v) for v in (probe, probe * factors))
-        found = [
-            measure(rule.rows(plain[rule.node]), rule.rows(numbered[rule.node]), len(output))
-            for rule in rules
-        ]
+
+        def sketches(cotangent: Tensor) -> list[Tensor]:
+            found = deltas(output, [rule.node for rule in rules], cotangent)
+            return [sketch(rule.rows(found[rule.node])) for rule in rules]
+
+        pairs = zip(sketches(probe), sketches(probe * factors), strict=True)
+        found = [measure(plain, numbered, len(output)) for plain, numbered in pairs]
         if all(ownership is None or ownership.is_general for ownership in found):
             self._known[key] = found
         return found

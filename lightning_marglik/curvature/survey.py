@@ -60,6 +60,7 @@ def survey(
             sums.append(torch.stack([_sums(term, objective) for term in terms]).cpu().double())
         if objective.hyperparameters or not kept:
             kept.append([_detached(term) for term in terms])
+        del terms, graph
 
     shares = ranks.gather((sums, sizes, used, inner, [t.n_data for t in kept[0]] if kept else []))
     all_sums, all_sizes, all_used, all_inner, all_declared = zip(*shares, strict=True)

@@ -21,9 +21,18 @@ class Diagonal(AdditiveEstimator):
 
     def statistics(self, batch: Linearization) -> Statistics:
         diagonals: Statistics = {}
+        outputs: Statistics = {}  # A plain Linear's inputs are the same in every column.
         for column in batch.columns():
             for name in batch.sites:
-                add_to(diagonals, name, column.squares(name))
+                if factors := column.outer_product(name):
+                    add_to(outputs, name, factors[1].square())
+                else:
+                    add_to(diagonals, name, column.squares(name))
+        for name, squares in outputs.items():
+            (site,) = batch.sites[name] or ()
+            diagonals[name] = site.to_weight(
+                (squares.T @ site.inputs().flatten(1).square()).T[None]
+            )[0]
         return diagonals
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:

@@ -1,23 +1,19 @@
 """The log determinant itself, in whichever space is smaller."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.estimators.base import (
-    AdditiveEstimator,
     LogDet,
     LogDetEstimator,
     Statistics,
-    add_to,
     inner,
-    require_finite,
 )
 from lightning_marglik.estimators.hessian import Hessian
+from lightning_marglik.estimators.weight_space import WeightSpace, log_det_and_inverse
 from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
 
@@ -76,47 +72,6 @@ def row_length(curvature: Curvature) -> int:
     return max(curvature.ranks.gather(sum(lengths.values())))
 
 
-@dataclass(kw_only=True)
-class WeightSpace(AdditiveEstimator):
-    """The dense ``G``, under the key ``"ggn"``."""
-
-    weights: dict[str, Tensor]
-
-    def statistics(self, batch: Linearization) -> Statistics:
-        sums: Statistics = {}
-        for column in batch.columns():
-            rows = column.joined(self.weights).to(widest_float(column.cotangent.device))
-            add_to(sums, "ggn", rows.T @ rows)
-        return sums
-
-    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
-        std = precision.per_element(self.weights).rsqrt()
-        return _LogDetPlusIdentity.apply(statistics["ggn"] * torch.outer(std, std))
-
-
-class _LogDetPlusIdentity(torch.autograd.Function):
-    """Its gradient is one inverse, which costs a third of differentiating the factorisation."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        value, inverse = _log_det_and_inverse(matrix.clone())
-        ctx.save_for_backward(inverse)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return slope * ctx.saved_tensors[0]
-
-
-def _log_det_and_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Of ``I + matrix``, which overwrites ``matrix``."""
-    matrix.diagonal().add_(1)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    value = torch.where(failed == 0, 2 * factor.diagonal().log().sum(), torch.nan)
-    require_finite(value)
-    return value, torch.cholesky_inverse(factor)
-
-
 def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> LogDet:
     own = [_rows(batch) for batch in curvature.batches(kind)]
     device = curvature.ranks.device
@@ -128,7 +83,7 @@ def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> 
     kernel = torch.zeros(sum(counts), sum(counts), dtype=widest_float(device), device=device)
     for name in curvature.weights:
         kernel += _kernel(name, parts, counts) / precision[name]
-    value, inverse = _log_det_and_inverse(kernel)
+    value, inverse = log_det_and_inverse(kernel)
 
     effective = {}
     tracked = [

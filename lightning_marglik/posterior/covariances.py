@@ -14,8 +14,8 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.rules import Lookup
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
-from lightning_marglik.estimators.exact import WeightSpace
 from lightning_marglik.estimators.kfac import factored_sites, rescale_last
+from lightning_marglik.estimators.weight_space import WeightSpace
 from lightning_marglik.priors import Precision
 
 Block = dict[str, Any]
@@ -47,7 +47,7 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
     names, diagonal = list(curvature.weights), precision.per_element(curvature.weights)
     if estimator.in_weight_space(curvature):
         dense = WeightSpace(curvature=estimator.curvature, weights=curvature.weights)
-        factor = torch.linalg.cholesky(dense.totals(curvature)["ggn"] + diagonal.diag())
+        factor = torch.linalg.cholesky(dense.matrix(dense.totals(curvature)) + diagonal.diag())
         return {"form": "dense", "names": names, "matrix": torch.cholesky_inverse(factor)}
     # Woodbury's identity: Σ = Λ⁻¹ - Λ⁻¹ Mᵀ (I + M Λ⁻¹ Mᵀ)⁻¹ M Λ⁻¹.
     size = 3 * 8 * sum(map(sum, curvature.rows(estimator.curvature))) * curvature.n_weights

@@ -1,5 +1,6 @@
 """Fits that run the same way in one process and in two. Run as a module, it is those two."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_marglik import Hyperparameter, Term, log_evidence
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
@@ -28,10 +29,17 @@ class Robust(Plain):
         return torch.optim.SGD(leaves, lr=0.01)
 
 
+def in_order(dataset, devices):
+    """Left to itself, Lightning shuffles under DDP."""
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    sampler = DistributedSampler(dataset, devices, rank, shuffle=False) if devices > 1 else None
+    return DataLoader(dataset, 16 // devices, sampler=sampler)
+
+
 def outcome(trainer, module=Robust, n=48, epochs=3, data=None, accumulate=1, **options):
     """Every rank takes half of each batch of 16, so training itself is the same."""
     module = module()
-    data = DataLoader(data or blobs(n), 16 // trainer["devices"])
+    data = in_order(data or blobs(n), trainer["devices"])
     trainer = trainer | {"max_epochs": epochs, "accumulate_grad_batches": accumulate}
     callback = tuned(module, data, trainer, **{"likelihood": None, **options})
     last = callback.history[-1]
@@ -127,7 +135,7 @@ def on_two_ranks(folder):
     ]
 
     module, options = Plain(mlp(nn.BatchNorm1d(8))), {"estimator": Exact(), "prior_precision": 2.0}
-    (record,) = tuned(module, half(), trainer | {"max_epochs": 1}, **options).history
+    (record,) = tuned(module, half(), trainer | {"max_epochs": 1}, prior="fixed", **options).history
     results["batch norm"] = (
         record["value"],
         log_evidence(module, half(), likelihood="categorical", **options).value,
@@ -150,7 +158,7 @@ def spawned(folder, strategy):
         module,
         tuner(likelihood=None, **DETERMINISTIC),
         saver,
-        data=loader(batch_size=8),
+        data=loader(batch_size=24),  # One step an epoch, so that shuffling does not matter.
         devices=2,
         strategy=strategy,
         enable_checkpointing=True,

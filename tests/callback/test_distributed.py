@@ -12,7 +12,7 @@ from pytest import approx
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError
 from tests.callback import scenarios
-from tests.modules import Plain, fit, tuner
+from tests.modules import Plain, fit, loader, tuner
 
 pytestmark = pytest.mark.xdist_group("distributed")
 ROOT = Path(__file__).parents[2]
@@ -69,7 +69,7 @@ def test_results_reach_the_main_process(strategy, tmp_path):
     launch(tmp_path, strategy)
     found = torch.load(tmp_path / "main.pt")
     module, alone = scenarios.Robust(), tuner(likelihood=None, **scenarios.DETERMINISTIC)
-    fit(module, alone)
+    fit(module, alone, data=loader(batch_size=48))
     assert found["q"] == approx(float(module.loss.q), rel=1e-3)
     assert found["metrics"]["marglik/prior_precision"].item() == approx(
         alone.hyperparameters["prior_precision"].item(), rel=1e-3

@@ -86,6 +86,15 @@ def test_effective_parameters_by_layer(name, examples):
         assert evidence.by_group[f"prior_precision/{layer}"] == approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize("bias", [True, False])
+def test_exact_on_one_linear_layer(bias):
+    model, x, y = torch.nn.Linear(4, 3, bias=bias), torch.randn(30, 4), torch.randint(3, (30,))
+    expected = dense.log_det_and_effective(dense.ggn(model, x, y), [1.0] * 12 + [5.0] * 3 * bias)
+    precision = {"weight": 1.0, "bias": 5.0}
+    evidence = estimate(model, x, y, Exact(), prior_precision=precision)
+    assert (evidence.log_det, evidence.effective_parameters) == approx(expected, rel=1e-9)
+
+
 @pytest.mark.parametrize("kind", [Exact, Diagonal, KFAC])
 def test_sampled_fisher_is_the_ggn_on_average(kind):
     model, x, y = build("mlp", 4000)

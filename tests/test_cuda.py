@@ -1,0 +1,107 @@
+"""CUDA against the CPU, and what can be checked of the CUDA path without one."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_marglik import log_evidence
+from lightning_marglik.curvature.guard import without_tf32
+from lightning_marglik.estimators import KFAC, SLQ, Chebyshev, Diagonal, Exact
+from lightning_marglik.likelihoods import GeneralizedCrossEntropy
+from tests import dense
+from tests.modules import Plain, loader, mlp, sgd, tuned
+from tests.networks import NETWORKS, build
+
+
+def on_cuda(test):
+    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+    return pytest.mark.cuda(skip(test))
+
+
+@on_cuda
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        Exact(),
+        Diagonal(),
+        KFAC(curvature="fisher"),
+        SLQ(probes=2, steps=20),
+        Chebyshev(probes=2, degree=20),
+    ],
+    ids=lambda e: e.name,
+)
+def test_the_evidence_equals_the_cpus(name, estimator):
+    model, x, y = build(name)
+    estimate = partial(
+        log_evidence,
+        batches=dense.in_batches(x, y, 4),
+        likelihood="categorical",
+        estimator=estimator,
+    )
+    assert estimate(copy.deepcopy(model).cuda()).value == approx(estimate(model).value, rel=1e-3)
+
+
+@on_cuda
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_tuning_and_prediction_equal_the_cpus(precision, fused):
+    results = []
+    for trainer in ({}, {"accelerator": "gpu", "devices": 1, "precision": precision}):
+        module = Plain(loss=GeneralizedCrossEntropy(), optimizer=partial(sgd, fused=fused))
+        callback = tuned(module, trainer=trainer, likelihood=None)
+        posterior = callback.posterior(module.cuda() if trainer else module, loader())
+        results.append([callback.hyperparameters, posterior.predict(torch.ones(2, 4)).probs.cpu()])
+    torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
+
+
+def test_tf32_is_off_inside_and_back_afterwards():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with without_tf32():
+            assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert torch.get_float32_matmul_precision() == "high"
+        assert torch.backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the operations that would make a GPU wait."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += operation.__name__.split(".")[0] in (
+            "_local_scalar_dense",
+            "nonzero",
+            "equal",
+        )
+        return operation(*args, **(kwargs or {}))
+
+
+def reads(estimator, depth, batches):
+    net = mlp(*(layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8))))
+    with HostReads() as mode:
+        log_evidence(net, loader(8 * batches, 8), likelihood="categorical", estimator=estimator)
+    return mode.count
+
+
+@pytest.mark.parametrize("estimator", [KFAC(), Diagonal()], ids=lambda e: e.name)
+def test_a_batch_takes_no_host_read_for_each_layer(estimator):
+    """Only the first batch of a shape does, to measure which rows are whose."""
+    shallow, deep = (reads(estimator, depth, 6) - reads(estimator, depth, 2) for depth in (1, 8))
+    assert shallow == deep
+
+
+def test_a_product_takes_no_host_read():
+    def for_ten_more_products(batches):
+        few, many = (reads(Chebyshev(degree=degree, probes=1), 2, batches) for degree in (5, 15))
+        return many - few
+
+    assert for_ten_more_products(2) == for_ten_more_products(20) == 0
