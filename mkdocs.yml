@@ -1,0 +1,25 @@
+site_name: lightning_marglik
+nav:
+  - index.md
+  - method.md
+  - hyperparameters.md
+  - losses.md
+  - estimators.md
+  - trainer.md
+  - ddp.md
+  - after-training.md
+  - benchmarks.md
+  - api.md
+theme: readthedocs
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
