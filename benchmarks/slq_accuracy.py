@@ -112,7 +112,7 @@ def main() -> None:
     args = options.parse_args()
     peak = runs.remembered(args.results_dir, ("slq", "memory"), memory)
     print(
-        "ResNet-18, {weights:,} weights, 1,000 outputs, 30 steps: {MB:.0f} MB, {copies:.1f} copies of the weights\n".format(
+        "ResNet-18, 30 steps: {MB:.0f} MB, {copies:.1f} copies of {weights:,} weights\n".format(
             **peak
         )
     )

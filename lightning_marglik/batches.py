@@ -44,6 +44,14 @@ def logits_of(output: Any) -> Tensor:
     return logits
 
 
+def examples_in(batch: Any) -> int | None:
+    """The first dimension of the tensors in ``batch``, if they agree on it."""
+    shapes: list[tuple[int, ...]] = []
+    apply_to_collection(batch, Tensor, lambda t: shapes.append(t.shape), allow_frozen=True)
+    sizes = {shape[0] for shape in shapes if shape}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def prepared(batch: Any, model: nn.Module) -> Any:
     """A copy of ``batch``, which the model may change, on its device and in its precision."""
     weight = next(model.parameters())
@@ -97,7 +105,9 @@ def _split_mapping(
         rest = {key: value for key, value in batch.items() if key not in targets}
         if [p.name for p in parameters] == ["batch"]:
             return (batch,), {}, batch[targets[0]]
-        if named := _accepted(rest, parameters):
+        first = parameters[0] if parameters else None
+        lacks_first = first and first.kind is not first.VAR_KEYWORD and first.name not in rest
+        if (named := _accepted(rest, parameters)) and not (lacks_first and len(rest) == 1):
             return (), named, batch[targets[0]]
         inputs = [key for key in _INPUT_KEYS if key in rest] or list(rest)
         if len(inputs) == 1:
@@ -108,4 +118,4 @@ def _split_mapping(
 def _accepted(inputs: Mapping[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:
     named = {p.name: inputs[p.name] for p in parameters if p.name in inputs}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return dict(inputs) if takes_any and not named else named
+    return dict(inputs) if takes_any else named

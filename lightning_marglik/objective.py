@@ -11,6 +11,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Hyperparameter, current, declared
 from lightning_marglik.likelihoods import Likelihood, as_likelihood
 from lightning_marglik.likelihoods.base import widened
+from lightning_marglik.priors import parameters_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Objective:
     """A model, and how to turn its batches into terms.
 
     Attributes:
-        likelihood: The one given, or else the model's only one, if it has exactly one.
+        likelihood: The one given. A name of the model's only one, or none, means that one.
+        parameters: By the names that they have now. Pruning renames them later.
         hyperparameters: Those of the model and of the likelihood.
     """
 
@@ -57,7 +59,10 @@ class Objective:
         self.model, self.temperature = model, temperature
         self.likelihood = own[0] if len(own) == 1 else None
         if likelihood is not None:
-            self.likelihood = as_likelihood(likelihood)
+            given = as_likelihood(likelihood)
+            if not (isinstance(likelihood, str) and type(given) is type(self.likelihood)):
+                self.likelihood = given
+        self.parameters = parameters_of(model)
         self.hyperparameters = declared(model, *filter(None, [self.likelihood]))
 
     @property

@@ -17,14 +17,6 @@ T = TypeVar("T")
 _WELL, _NON_FINITE, _FAILED = range(3)
 
 
-class _PeerFailedError(MarglikError):
-    pass
-
-
-class _PeerNonFiniteError(_PeerFailedError, NonFiniteError):
-    pass
-
-
 @dataclass(frozen=True)
 class Ranks:
     """The processes that share an estimate. With one, every method is the identity.
@@ -75,21 +67,27 @@ class Ranks:
         """Run a block that every rank leaves in the same way: all raise, or none does."""
         try:
             yield
-        except _PeerFailedError:
-            raise
         except Exception as error:
-            recoverable = isinstance(error, NonFiniteError)
-            if self._vote(_NON_FINITE if recoverable else _FAILED) == _FAILED and recoverable:
-                raise _PeerFailedError("Another rank failed; see its error.") from error
+            if self.size > 1 and not hasattr(error, "has_voted"):  # Blocks may be nested.
+                error.has_voted = True  # type: ignore[attr-defined]
+                self._check(error)
             raise
         self._check()
 
-    def _check(self) -> None:
-        verdict = self._vote(_WELL)
-        if verdict == _NON_FINITE:
-            raise _PeerNonFiniteError("Another rank met a value that is not finite.")
-        if verdict == _FAILED:
-            raise _PeerFailedError("Another rank failed; see its error.")
+    def _check(self, own: Exception | None = None) -> None:
+        """Vote, and raise if another rank is worse off than this one."""
+        state = (
+            _WELL if own is None else _NON_FINITE if isinstance(own, NonFiniteError) else _FAILED
+        )
+        if (verdict := self._vote(state)) == _WELL:
+            return
+        reports: list[Any] = [None] * self.size
+        dist.all_gather_object(reports, (state, repr(own)))
+        if verdict > state:
+            kind = NonFiniteError if verdict == _NON_FINITE else MarglikError
+            error = kind(f"Another rank failed: {max(reports)[1]}")
+            error.has_voted = True  # type: ignore[attr-defined]
+            raise error from own
 
     def _vote(self, state: int) -> int:
         if self.size == 1:

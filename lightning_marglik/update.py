@@ -130,8 +130,9 @@ class Updater:
             residual = (slopes[1] - slopes[0]) * 4 / 3
             count = residual - slopes[1]
             spare = (count + estimate.log_det.gradient[name] * std / 2).clamp(min=count / 100)
-            target = std * (residual.clamp(min=0) / spare).sqrt()
-            levels[name] = _toward(std, target).clamp(*hyperparameter.bounds)
+            # Bounding the variance as λ is bounded keeps the decay, σ²λ, from running away.
+            variance = _toward(std**2, std**2 * residual.clamp(min=0) / spare)
+            levels[name] = variance.sqrt().clamp(*hyperparameter.bounds)
         return levels
 
     def _optimize(self, optimizer: Optimizer, estimate: Estimate) -> dict[str, Tensor]:

@@ -31,20 +31,28 @@ def write_fashion(folder):
     for part in ("train", "t10k"):
         images = np.random.default_rng(0).integers(256, size=(40, 28, 28), dtype=np.uint8)
         labels = np.arange(40, dtype=np.uint8) % 10
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 40, 28, 28) + images.tobytes())
-        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 40) + labels.tobytes())
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            struct.pack(">4I", 2051, 40, 28, 28) + images.tobytes()
+        )
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 2049, 40) + labels.tobytes()
+        )
 
 
 def write_cifar(folder, kind, classes, monkeypatch):
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)  # The real files' sums.
     base = folder / kind.base_folder
     base.mkdir()
-    (base / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: list(range(classes))}))
+    (base / kind.meta["filename"]).write_bytes(
+        pickle.dumps({kind.meta["key"]: list(range(classes))})
+    )
     size = 10 // len(kind.train_list)
     for i, (name, _) in enumerate(kind.train_list + kind.test_list):
         images = np.random.default_rng(i).integers(256, size=(size, 3072), dtype=np.uint8)
         labels = [(i * size + j) % 10 for j in range(size)]
-        (base / name).write_bytes(pickle.dumps({"data": images, "labels" if classes == 10 else "fine_labels": labels}))
+        (base / name).write_bytes(
+            pickle.dumps({"data": images, "labels" if classes == 10 else "fine_labels": labels})
+        )
 
 
 @pytest.mark.parametrize(("example", "name"), [(noisy_labels, "q"), (fixmatch, "threshold")])
@@ -64,7 +72,9 @@ def test_the_image_examples(example, name, recipe, tmp_path, monkeypatch):
 
 def test_the_demo_shows_a_gain(capsys):
     demo.main()
-    untuned, tuned = (float(part.split(",")[0]) for part in capsys.readouterr().out.split("NLL ")[1:])
+    untuned, tuned = (
+        float(part.split(",")[0]) for part in capsys.readouterr().out.split("NLL ")[1:]
+    )
     assert tuned < untuned
     assert Path("demo.png").exists()
 
@@ -96,8 +106,12 @@ def test_regression_bands():
 
 def test_the_estimator_of_ones_own_is_the_squared_mean_gradient():
     model, x, y = build("mlp")
-    gradients = torch.autograd.grad(torch.nn.functional.cross_entropy(model(x), y), list(model.parameters()))
+    gradients = torch.autograd.grad(
+        torch.nn.functional.cross_entropy(model(x), y), list(model.parameters())
+    )
     estimator = compare_estimators.ESTIMATORS["Eq. 8"]
-    evidence = log_evidence(model, [(x[:4], y[:4]), (x[4:], y[4:])], likelihood="categorical", estimator=estimator)
+    evidence = log_evidence(
+        model, [(x[:4], y[:4]), (x[4:], y[4:])], likelihood="categorical", estimator=estimator
+    )
     expected = sum((len(x) * g.square()).log1p().sum().item() for g in gradients)
     assert evidence.log_det == pytest.approx(expected, rel=1e-4)

@@ -16,7 +16,7 @@ from tests import dense
 from tests.modules import QUIET, Plain, blobs, fit, loader, mlp, sgd, tuned, tuner
 from tests.networks import NETWORKS, build
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*will not affect this run")
+pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect this run")
 
 
 def untrained(net, x, y, loss=F.mse_loss, **options):

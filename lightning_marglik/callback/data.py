@@ -1,4 +1,4 @@
-"""Sample the batches that training sees, and work out how many examples it trains on."""
+"""Sample the batches that training sees."""
 
 import math
 import random
@@ -9,14 +9,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
 )
+
+from lightning_marglik.batches import examples_in
 
 
 class Reservoir:
@@ -64,53 +60,6 @@ def snapshot(batch: Any) -> Any:
     )
 
 
-def training_size(trainer: Trainer) -> int | str:
-    """How many distinct examples training draws from, or why that is not certain."""
-    loaders: list[DataLoader[Any]] = []
-    apply_to_collection(trainer.train_dataloader, DataLoader, loaders.append)
-    if not loaders:
-        return f"the training data is a {type(trainer.train_dataloader).__name__}, not a DataLoader"
-    sizes = {_size(loader, trainer) for loader in loaders}
-    return sizes.pop() if len(sizes) == 1 else f"the training loaders differ in size ({sizes})"
-
-
-def _size(loader: DataLoader[Any], trainer: Trainer) -> int | str:
-    if isinstance(loader.dataset, IterableDataset):
-        return "an iterable dataset does not say how many distinct examples it has"
-    if type(loader.batch_sampler) is not BatchSampler:
-        return "the loader makes its batches in a way of its own"
-    sampler = _own_sampler(loader.batch_sampler.sampler)
-    in_order = isinstance(sampler, SequentialSampler | list | range) or not getattr(
-        sampler, "shuffle", True
-    )
-    size = _support(sampler)
-    if isinstance(size, int) and in_order and trainer.num_training_batches < len(loader):
-        size = min(
-            size,
-            int(trainer.num_training_batches)
-            * loader.batch_sampler.batch_size
-            * trainer.world_size,
-        )
-    return size
-
-
-def _own_sampler(sampler: Any) -> Any:
-    """The user's sampler, from inside the wrapper that Lightning distributes it with."""
-    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
-
-
-def _support(sampler: Any) -> int | str:
-    if type(sampler) in (SequentialSampler, RandomSampler):
-        return len(sampler.data_source)
-    if type(sampler) is DistributedSampler:
-        return len(sampler.dataset)  # type: ignore[arg-type]
-    if type(sampler) is WeightedRandomSampler:
-        return int(sampler.weights.count_nonzero())
-    if isinstance(sampler, SubsetRandomSampler | list | range):
-        return len({int(index) for index in getattr(sampler, "indices", sampler)})
-    return f"a {type(sampler).__name__} does not say which examples it draws from"
-
-
 def _without_padding(batch: Any, index: int, loader: Any) -> Any:
     """Drop the repeated example that evens out the ranks, so that it is not counted twice."""
     batches = getattr(loader, "batch_sampler", None)
@@ -123,6 +72,10 @@ def _without_padding(batch: Any, index: int, loader: Any) -> Any:
         return batch
     if real == 0:
         return None
+    texts: list[str] = []
+    apply_to_collection(batch, str, texts.append, allow_frozen=True)
+    if texts or examples_in(batch) != real + 1:
+        return batch
     return apply_to_collection(
-        batch, Tensor, lambda t: t[:real] if t.shape[:1] == (real + 1,) else t
+        batch, Tensor, lambda t: t[:real] if t.ndim else t, allow_frozen=True
     )

@@ -1,5 +1,6 @@
 """Connect a run to a Trainer's batches, optimizers and ranks."""
 
+import math
 import random
 from dataclasses import replace
 from typing import Any
@@ -7,18 +8,17 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from lightning_marglik.callback import report
-from lightning_marglik.callback.data import Reservoir, snapshot, training_size
+from lightning_marglik.callback.data import Reservoir
 from lightning_marglik.callback.loss_check import LossCheck
 from lightning_marglik.callback.run import Run
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.callback.settings import Settings
+from lightning_marglik.callback.size import require_certain_size, training_size
 from lightning_marglik.curvature import Sample
-from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import Auto
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.ranks import Ranks
@@ -41,23 +41,21 @@ class Fit:
         trainer: Trainer,
         settings: Settings,
         batch: Any,
+        index: int,
         schedule: Schedule,
         saved: dict[str, Any],
     ) -> None:
         self.trainer, self._settings = trainer, settings
         self._ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
-        size = settings.n_data or training_size(trainer)
-        self._n_data = size if isinstance(size, int) else None
         self.reservoir = Reservoir(trainer, settings.seed)
-        first = self._sample([batch])
+        first, module = self._sample([batch]), trainer.lightning_module
         with isolate_rng(include_cuda=False), self._ranks.together():
-            self.run = run = Run(trainer.lightning_module, settings, trainer.optimizers, first)
-            if isinstance(size, str) and any(term.n_data is None for term in run.survey.terms[0]):
-                raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
+            self.run = run = Run(module, settings, trainer.optimizers, first, saved.get("run"))
+            if not settings.n_data and any(term.n_data is None for term in run.survey.terms[0]):
+                require_certain_size(trainer, run.survey.n_examples if index == 0 else None)
             n_examples = self._limit_sample(run.survey.n_data, run.survey.n_examples)
             estimator, plan, cost = run.plan(first, n_examples)
             if saved:
-                run.load_state_dict(saved["run"])
                 run.restore(saved["hyperparameters"])
             else:
                 run.begin(trainer.optimizers, first)
@@ -69,7 +67,7 @@ class Fit:
         self.has_seen_last_batch = False
         self._checked_steps = {*_CHECKED_STEPS, *([] if saved else [trainer.global_step])}
         self._check: LossCheck | None = None
-        self._factors: list[float | None] | None = None if saved else []
+        self._factors: list[float | None] = []
         self._gradient_norm = 0.0
 
     def before_batch(self, batch: Any, index: int) -> None:
@@ -80,24 +78,22 @@ class Fit:
             run.penalty.take_over(self.trainer.optimizers)
         if self.trainer.global_step in self._checked_steps:
             tunes = bool(run.objective.hyperparameters) or not run.is_fixed
-            self._check = LossCheck(
-                run.objective, run.likelihoods, tunes and self._settings.check_loss
-            )
-            self._checked_batch = snapshot(batch)
+            compare = tunes and self._settings.check_loss
+            self._check = LossCheck(run.objective, run.likelihoods, batch, compare)
 
-    def before_backward(self, loss: Tensor) -> None:
-        """Show a watched step's loss to the check."""
+    def before_backward(self) -> None:
+        """Let the check see a watched step's gradients."""
         if self._check:
-            self._check.observe(loss, self._loss_scale())
+            self._check.before_backward(self._loss_scale())
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Add the prior's gradient. A fused optimizer gets its gradients still scaled."""
         if self._check and self._check.has_seen_a_loss:
             self._judge(self._check)
-        factors, self._factors = self._factors, None
-        if factors and None not in factors and abs(sum(filter(None, factors)) - 1) > 0.02:
-            self.run.loss_factor = sum(filter(None, factors))  # Over the accumulated batches.
-            self.run.apply()
+        if self._factors:
+            factors, self._factors = self._factors, []
+            # The accumulated batches' shares add up to the step's.
+            self.run.note_factor(None if None in factors else sum(filter(None, factors)))
         scale = self._loss_scale() if optimizer.defaults.get("fused") else 1.0
         self.run.penalty.add_gradient(optimizer, scale)
 
@@ -131,25 +127,25 @@ class Fit:
         check.close()
         self.run.note_losses(check.called)
         with isolate_rng(include_cuda=False), self._ranks.together():
-            alone = replace(self._sample([self._checked_batch]), ranks=Ranks(self._ranks.device))
-            own = check.factor(alone, self.run.covered, self._gradient_norm)
+            own = check.factor(self.run.covered, self._gradient_norm)
             known = [factor for factor in self._ranks.gather(own) if factor is not None]
         self._gradient_norm = max(self._gradient_norm, check.gradient_norm)
-        if self._factors is not None:
-            self._factors.append(sum(known) / len(known) if known else None)
+        self._factors.append(sum(known) / len(known) if known else None)
 
     def _sample(self, batches: list[Any]) -> Sample:
         """The seed follows from the step, so a resumed run draws what the whole run would have."""
         seed = random.Random(f"{self._settings.seed} {self.trainer.global_step}").getrandbits(31)
-        return Sample(batches, self._ranks, self._n_data, seed)
+        size = self._settings.n_data or training_size(self.trainer)  # Loaders may be reloaded.
+        return Sample(batches, self._ranks, None if isinstance(size, str) else int(size), seed)
 
     def _limit_sample(self, n_data: int, per_batch: int) -> int:
         """Set how many batches to keep, and return how many examples that is."""
         most = self._settings.max_examples
-        if most is None or n_data <= most:
+        if most is None:
             return n_data
-        self.reservoir.capacity = max(1, most // per_batch)
-        return int(self.reservoir.capacity * per_batch)
+        batches = max(1, most // per_batch, math.ceil(n_data / per_batch) if n_data <= most else 0)
+        self.reservoir.capacity = batches
+        return min(n_data, batches * per_batch)
 
     def _loss_scale(self) -> float:
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)

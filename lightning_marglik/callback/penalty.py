@@ -24,7 +24,7 @@ class Penalty:
         self._weights: dict[str, Tensor] = {}
         self._decay: dict[Tensor, float] = {}
         self._in_loss: set[Tensor] = set()
-        self._applied = False
+        self._applied, self._depth = False, 0
         self._suspension: Suspension | None = None
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
 
@@ -92,10 +92,14 @@ class Penalty:
                 hook.remove()
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._resume()
-        self._suspension = Suspension(optimizer, self._decay)
+        self._depth += 1  # A subclass that calls `super().step()` runs the hooks twice.
+        if self._depth == 1:
+            self._suspension = Suspension(optimizer, self._decay)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
         self._resume()
         own = {p for group in optimizer.param_groups for p in group["params"] if p in self._decay}
         if not (self._applied or own <= self._in_loss):
@@ -105,4 +109,4 @@ class Penalty:
     def _resume(self) -> None:
         if self._suspension:
             self._suspension.end()
-        self._suspension = None
+        self._suspension, self._depth = None, 0

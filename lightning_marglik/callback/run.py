@@ -19,7 +19,7 @@ from lightning_marglik.estimators import Auto
 from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
-from lightning_marglik.priors import Prior, group_labels, parameters_of
+from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.subsets import select
 from lightning_marglik.update import Updater
 
@@ -31,26 +31,35 @@ class Run:
         survey: Of the first batch.
         covered: The weights in the prior and in the log determinant.
         loss_factor: The training loss over the declared one; 64 for a sum over batches of 64.
+            ``None`` until the loss check has measured it.
     """
 
     def __init__(
-        self, model: nn.Module, settings: Settings, optimizers: Sequence[Optimizer], first: Sample
+        self,
+        model: nn.Module,
+        settings: Settings,
+        optimizers: Sequence[Optimizer],
+        first: Sample,
+        saved: dict[str, Any] | None,
     ) -> None:
         self.settings = settings
         self.objective = Objective(model, settings.likelihood, settings.temperature)
         self.is_fixed = settings.prior == "fixed"
-        self.parameters = parameters_of(model)
+        self.parameters = self.objective.parameters
         self.subset = select(self.objective, settings.subset, self._trainable(optimizers), first)
         with guarded(self.objective, self._candidates(optimizers), first.ranks) as weights:
             self.survey: Survey = Curvature(self.objective, weights, first).survey
         self.covered, self.n_observations = self.survey.used, self.survey.n_observations
         self.likelihoods = [term.likelihood for term in self.survey.terms[0]]
-        self.loss_factor, self.called = 1.0, [False] * len(self.likelihoods)
+        self.loss_factor: float | None = None
+        self.called = [False] * len(self.likelihoods)
+        self._n_data, self._has_moved = self.survey.n_data, saved is not None
 
-        self.prior = Prior(self._group_labels(optimizers), self.objective.device)
+        self.prior = Prior(self._group_labels(optimizers, saved), self.objective.device)
         if settings.prior_mean == "initial":
             self.prior.mean = {name: self.parameters[name].detach().clone() for name in self.subset}
         self._calibration: dict[str, Any] = {}
+        self._own_decay: dict[int, float] = {}
         self.penalty = Penalty(self.prior)
         self.updater = Updater(
             self.objective,
@@ -60,6 +69,8 @@ class Run:
             clip=settings.gradient_clip_val,
             configure=getattr(model, "configure_hyper_optimizer", None),
         )
+        if saved:
+            self._load(saved)
 
     @property
     def values(self) -> dict[str, Tensor]:
@@ -79,7 +90,9 @@ class Run:
                 "With several terms, `training_step` must get each Gaussian term's loss by "
                 "calling its likelihood. `F.mse_loss` would leave out the noise that weighs it."
             )
-        return self.loss_factor * max(scales) * self.settings.temperature / self.n_observations
+        return (
+            (self.loss_factor or 1) * max(scales) * self.settings.temperature / self.n_observations
+        )
 
     def begin(self, optimizers: Sequence[Optimizer], first: Sample) -> None:
         """Set the values that a new fit starts from."""
@@ -100,10 +113,14 @@ class Run:
 
     def read_precision(self, optimizers: Sequence[Optimizer]) -> None:
         """Take the precision that the user gave, or else what their weight decay implies."""
+        self._own_decay = self._decay_by_group(optimizers)
+        self._assign_precision()
+
+    def _assign_precision(self) -> None:
         if self.settings.prior_precision is not None:
             self.prior.assign(self.settings.prior_precision, self.prior.groups(self.covered))
         else:
-            for index, decay in self._decay_by_group(optimizers).items():
+            for index, decay in self._own_decay.items():
                 self.prior.precision.values[index] = decay / self.decay_scale
 
     def apply(self) -> None:
@@ -127,7 +144,11 @@ class Run:
             estimate = Estimate(curvature, self.prior, estimator)
             values = self.updater(estimate) if update else {}
         if update:
-            self._calibration = calibration
+            self._calibration, self._n_data, self._has_moved = (
+                calibration,
+                curvature.survey.n_data,
+                True,
+            )
             self.covered, self.n_observations = (
                 curvature.survey.used,
                 curvature.survey.n_observations,
@@ -161,6 +182,14 @@ class Run:
         self.called = [own in called for own in self.likelihoods]
         self.apply()
 
+    def note_factor(self, factor: float | None) -> None:
+        """Keep the first factor that is measured. The start must still equal the user's decay."""
+        if self.loss_factor is None and factor is not None:
+            self.loss_factor = factor if abs(factor - 1) > 0.02 else 1.0
+        if not self._has_moved:
+            self._assign_precision()
+        self.apply()
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values for a checkpoint."""
         return {
@@ -168,7 +197,7 @@ class Run:
                 zip(self.prior.names, self.prior.precision.values.tolist(), strict=True)
             ),
             "group_of": self.prior.precision.group_of,
-            "n_data": self.survey.n_data,
+            "n_data": self._n_data,
             "mean": self.prior.mean,
             "anchors": self.prior.anchors,
             "covered": self.covered,
@@ -179,8 +208,7 @@ class Run:
             "updater": self.updater.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore what :meth:`state_dict` gave."""
+    def _load(self, state: dict[str, Any]) -> None:
         if list(state["precision"]) != self.prior.names or bool(state["mean"]) != bool(
             self.prior.mean
         ):
@@ -212,10 +240,15 @@ class Run:
                 largest[index] = max(value, largest.get(index, 0))
         return largest
 
-    def _group_labels(self, optimizers: Sequence[Optimizer]) -> dict[str, str]:
+    def _group_labels(
+        self, optimizers: Sequence[Optimizer], saved: dict[str, Any] | None
+    ) -> dict[str, str]:
         """A fixed prior has one group for each weight decay that the optimizers use."""
         if not self.is_fixed:
             return group_labels(self.subset, self.settings.prior)
+        if saved:  # The optimizers may have gained groups since.
+            names = [name.partition("/")[2] for name in saved["precision"]]
+            return {name: names[index] for name, index in saved["group_of"].items()}
         decay = own_decay(optimizers, coupled_only=True)
         labels = {name: f"decay_{decay.get(self.parameters[name], 0):g}" for name in self.subset}
         return labels if len(set(labels.values())) > 1 else group_labels(self.subset, "scalar")

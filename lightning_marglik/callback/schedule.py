@@ -92,6 +92,11 @@ class Schedule:
             return f"training ends after {self._steps:g} steps; lower `every_n_steps`"
         if not self._every_n_steps and self._epochs <= self._burn_in[0] // 1 + 1 < math.inf:
             return "the only update comes when training is over; set `every_n_steps`"
+        if (
+            not self._every_n_steps
+            and self._epochs == math.inf == self._trainer.num_training_batches
+        ):
+            return "its first epoch may never end; set `every_n_steps`"
         return None
 
     def state_dict(self) -> dict[str, Any]:

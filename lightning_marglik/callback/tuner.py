@@ -1,6 +1,5 @@
 """The callback: it decides when work is due, and delegates."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_marglik.callback import report
@@ -22,6 +22,7 @@ from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.posterior import Posterior
+from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
 
 FORMAT = 1
@@ -168,7 +169,7 @@ class MarginalLikelihoodTuner(Callback):
                 of side 4,000, and ``KFAC`` beyond.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
-        own = copy.deepcopy(model)
+        own = copy_of(model)
         with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
             curvature, prior = parts
             return Posterior.fit(curvature, prior.precision, estimator, own)
@@ -190,22 +191,24 @@ class MarginalLikelihoodTuner(Callback):
             Schedule(trainer, self.settings, self._saved.get("schedule")),
         )
         if problem := self._schedule.problem():
-            rank_zero_warn(f"MarginalLikelihoodTuner will not affect this run: {problem}.")
+            rank_zero_warn(f"MarginalLikelihoodTuner may not affect this run: {problem}.")
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._schedule.close(trainer.current_epoch - 1)
-        if self._fit is None:
+        if self._fit is None and not any(map(is_lazy, pl_module.parameters())):
             with _skipping("a batch at start-up"):
-                self._fit = Fit(trainer, self.settings, batch, self._schedule, self._saved)
+                self._fit = Fit(
+                    trainer, self.settings, batch, batch_idx, self._schedule, self._saved
+                )
                 self.hyperparameters = self._fit.run.values
         if self._fit:
             self._fit.before_batch(batch, batch_idx)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._fit:
-            self._fit.before_backward(loss)
+            self._fit.before_backward()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if self._fit:
@@ -247,6 +250,11 @@ class MarginalLikelihoodTuner(Callback):
         if self._fit:
             self._fit.run.restore(self.hyperparameters)  # Weight averaging averages buffers too.
             self._fit.close()
+            if not (self.history or self._schedule.problem()):
+                rank_zero_warn(
+                    "MarginalLikelihoodTuner made no update: training stopped before one worked. "
+                    "If it stopped early, give `burn_in` in whole epochs."
+                )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit:
@@ -308,4 +316,5 @@ def _skipping(what: str) -> Iterator[None]:
 
 
 def _is_monitored(trainer: Any) -> bool:
-    return any(str(getattr(c, "monitor", "")).startswith("marglik/") for c in trainer.callbacks)
+    watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]
+    return any(str(getattr(own, "monitor", "")).startswith("marglik/") for own in watchers)

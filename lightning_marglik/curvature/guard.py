@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_marglik.hyperparameters import Hyperparameter
+from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
-from lightning_marglik.priors import parameters_of
 from lightning_marglik.ranks import Ranks
 
 
@@ -30,11 +30,13 @@ def guarded(
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         _use_plain_kernels(stack, model, device)
         for module in model.modules():
+            if not isinstance(module, Likelihood):  # It may remember where its classes are.
+                stack.callback(_restore_attributes, module, dict(vars(module)))
             _replace(stack, module, "training", False)
         for hyperparameter in objective.hyperparameters.values():
             leaf = hyperparameter.value.detach().clone().requires_grad_()
             _replace(stack, hyperparameter, "value", leaf)
-        weights = _use_stand_ins(stack, model, names)
+        weights = _use_stand_ins(stack, objective, names)
         with torch.no_grad(), ranks.together():
             _share_running_statistics(model, ranks)
             yield weights
@@ -52,9 +54,18 @@ def _replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-def _use_stand_ins(stack: ExitStack, model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
-    originals = parameters_of(model)
-    stand_ins = {p: nn.Parameter(widen(p), name in names) for name, p in originals.items()}
+def _restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """A forward pass may set some, such as a hidden state that is carried between batches."""
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def _use_stand_ins(
+    stack: ExitStack, objective: Objective, names: Collection[str]
+) -> dict[str, Tensor]:
+    model, originals = objective.model, objective.parameters
+    chosen = {originals[name] for name in names}
+    stand_ins = {p: nn.Parameter(widen(p), p in chosen) for p in model.parameters()}
     for module in list(model.modules()):
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             _replace(stack, module, name, stand_ins[parameter])

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lightning_marglik.batches import prepared
+from lightning_marglik.batches import examples_in, prepared
 from lightning_marglik.curvature.linearization import Linearization
 from lightning_marglik.curvature.sites import SiteFinder
 from lightning_marglik.curvature.survey import is_live, survey
@@ -38,9 +38,10 @@ class Sample:
         """Run the model on this rank's batches. Every pass gives the same outputs."""
         device = objective.device
         for index, stored in enumerate(self.batches):
-            torch.default_generator.manual_seed(self.seed + index)
+            seed = self.seed + index * self.ranks.size + self.ranks.index
+            torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(self.seed + index)
+                torch.cuda.default_generators[device.index].manual_seed(seed)
             with torch.enable_grad():
                 terms = objective.terms(prepared(stored, objective.model))
             yield terms
@@ -60,7 +61,10 @@ class Curvature:
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
         self.objective, self.sample, self.ranks = objective, sample, sample.ranks
-        self.survey = survey(sample.terms(objective), objective, weights, sample.n_data, self.ranks)
+        sizes = [examples_in(batch) for batch in sample.batches]
+        self.survey = survey(
+            sample.terms(objective), sizes, objective, weights, sample.n_data, self.ranks
+        )
         self.weights = {name: weights[name] for name in self.survey.used}
         if not self.weights:
             raise SetupError(

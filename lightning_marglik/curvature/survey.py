@@ -43,6 +43,7 @@ class Survey:
 
 def survey(
     passes: Iterable[list[Term]],
+    examples_per_batch: list[int | None],
     objective: Objective,
     weights: Mapping[str, Tensor],
     n_data: int | None,
@@ -57,7 +58,13 @@ def survey(
         inner |= {name for name, h in objective.hyperparameters.items() if h.value in graph}
         sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
         with torch.no_grad():
-            sums.append(torch.stack([_sums(term, objective) for term in terms]).cpu().double())
+            sums.append(
+                torch.stack(
+                    [_sums(term, objective, examples_per_batch[len(sums)]) for term in terms]
+                )
+                .cpu()
+                .double()
+            )
         if objective.hyperparameters or not kept:
             kept.append([_detached(term) for term in terms])
         del terms, graph
@@ -66,7 +73,7 @@ def survey(
     all_sums, all_sizes, all_used, all_inner, all_declared = zip(*shares, strict=True)
     examples, counts, masses, fits = _total([batch for rank in all_sums for batch in rank]).T
     sets = [
-        own or n_data or int(seen)
+        int(own or n_data or seen)
         for own, seen in zip(max(all_declared, key=len), examples, strict=True)
     ]
     n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
@@ -120,7 +127,8 @@ def _joined(batches: list[list[Term]]) -> list[list[Term]]:
     ]
 
 
-def _sums(term: Term, objective: Objective) -> Tensor:
+def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
+    """Examples, observations, their weight and their log likelihood."""
     known = objective.hyperparameters.values()
     if strays := [name for name, h in declared(term.likelihood).items() if h not in known]:
         raise SetupError(
@@ -128,10 +136,12 @@ def _sums(term: Term, objective: Objective) -> Tensor:
             "the module does not. Build the likelihood once, as an attribute of the module."
         )
     output, target, likelihood = term.output, term.target, term.likelihood
+    # The tuner's N counts the loader's examples, also where tokens are flattened or masked.
+    examples = len(output) if term.n_data or in_batch is None else in_batch
     if not len(output):
-        return output.new_zeros(4)
+        return output.new_tensor([examples, 0, 0, 0])
     count, mass = likelihood.count(output, target), likelihood.mass(output, target)
-    return torch.stack([output.new_tensor(len(output)), count, mass, term.log_likelihood()])
+    return torch.stack([output.new_tensor(examples), count, mass, term.log_likelihood()])
 
 
 def _total(sums: list[Tensor]) -> Tensor:

@@ -85,7 +85,7 @@ class Posterior:
         state = torch.load(path, map_location=next(model.parameters()).device, weights_only=True)
         if state.pop("format", None) != FORMAT:
             raise SetupError(f"{path} is not a posterior of format {FORMAT}, as `save` writes it.")
-        model = copy.deepcopy(model)
+        model = copy_of(model)
         model.load_state_dict(state.pop("model"))
         return cls(model, **state)
 
@@ -134,6 +134,14 @@ class Posterior:
         return torch.stack(means, 1).view(output.shape), torch.stack(variances, 1).view(
             output.shape
         )
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A deep copy. Tensors that a module caches with their graph would stop a plain one."""
+    cached = [
+        v for module in model.modules() for v in vars(module).values() if isinstance(v, Tensor)
+    ]
+    return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
 
 
 def _target(term: Term) -> dict[str, Any]:

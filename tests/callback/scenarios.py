@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_marglik import Hyperparameter, Term, log_evidence
+from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
 from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
@@ -85,6 +87,11 @@ def subset_sampler(trainer):
     return {key: torch.tensor(callback.history[0][key]) for key in ("n_data", "n_examples")}
 
 
+def static_graph(trainer):
+    strategy = DDPStrategy(static_graph=True) if trainer["devices"] > 1 else "auto"
+    return outcome(trainer | {"strategy": strategy}, estimator=Exact())
+
+
 EQUAL = {
     "exact, in weight space": partial(outcome, estimator=Exact(), prior="layerwise"),
     "exact, in example space": partial(outcome, estimator=Exact(), n=16),
@@ -100,6 +107,7 @@ EQUAL = {
     "odd n": partial(without_weights, estimator=Exact(), n=37),
     "odd n, ending in a lone repeat": partial(without_weights, estimator=KFAC(), n=33),
     "regression": regression,
+    "static graph": static_graph,
     "empty mask": empty_mask,
     "subset sampler": subset_sampler,
 }
@@ -144,6 +152,10 @@ def on_two_ranks(folder):
     callback = tuned(Faulty(lambda z: z * torch.nan), half(), trainer, check_loss=False)
     results["nan on one rank"] = [record["epoch"] for record in callback.history]
     rank = torch.distributed.get_rank()
+    try:
+        tuned(None, half(), trainer | {"use_distributed_sampler": False})
+    except SetupError as error:
+        results["own shards"] = str(error)
     try:
         tuned(Faulty(fail), half(), trainer, check_loss=False)
     except (KeyError, RuntimeError) as error:

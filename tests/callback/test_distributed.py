@@ -46,6 +46,10 @@ def test_random_estimators_agree_within_their_error(name, ranks):
     torch.testing.assert_close(ranks[0][name], alone, rtol=0.08, atol=0)
 
 
+def test_hand_made_shards_need_n_data(ranks):
+    assert all("n_data=" in rank["own shards"] for rank in ranks)
+
+
 def test_ranks_share_max_examples(ranks):
     assert ranks[0]["shared sample"] == 32
 
@@ -60,7 +64,7 @@ def test_a_nan_on_one_rank_skips_the_update_on_both(ranks):
 
 
 def test_an_error_on_one_rank_is_raised_on_both(ranks):
-    assert "Another rank failed" in ranks[0]["error on one rank"]
+    assert ranks[0]["error on one rank"] == "Another rank failed: KeyError('broken')"
     assert ranks[1]["error on one rank"] == "broken"
 
 

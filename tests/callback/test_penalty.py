@@ -14,7 +14,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods import Gaussian
 from tests.modules import Plain, fit, loader, mlp, precision, sgd, tuned, tuner, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*will not affect this run")
+pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect this run")
 HELD = {"prior_precision": 12.0, "burn_in": 99}  # With N = 48, a decay of 0.25.
 
 

@@ -132,7 +132,7 @@ def test_one_long_epoch():
 
 @pytest.mark.parametrize("options", [{"burn_in": 3}, {"every_n_steps": 10}])
 def test_a_run_with_no_update_says_so_at_the_start(options):
-    with pytest.warns(UserWarning, match=f"will not affect this run.*{next(iter(options))}"):
+    with pytest.warns(UserWarning, match=f"may not affect this run.*{next(iter(options))}"):
         assert not tuned(**options).history
 
 

@@ -1,0 +1,164 @@
+"""Record what a model's modules give in ``training_step``, and play that back in another pass.
+
+With the recorded outputs in place of their own, dropout and augmentation cannot make two passes
+differ, and gradients at those outputs can be compared.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_marglik.curvature.graph import Graph
+from lightning_marglik.curvature.guard import widen
+
+
+@dataclass
+class Call:
+    """One call of a module: its first input's mean and spread, its outputs, and their gradients."""
+
+    moments: tuple[float, float] | None
+    outputs: list[Tensor]
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+
+
+class Recording:
+    """The calls of a model and of its direct parts, until ``stack`` closes.
+
+    Attributes:
+        loss_scale: Set it before a backward pass, for that pass's gradients to be kept.
+        is_coarse: Whether any output was in half precision.
+    """
+
+    def __init__(self, model: nn.Module, stack: ExitStack) -> None:
+        self.model = model
+        self.calls: dict[nn.Module, list[Call]] = {}
+        self.loss_scale: float | None = None
+        self.is_coarse = False
+        # Compiled code skips hooks that are added later.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in (model, *_parts(model)):
+            stack.enter_context(module.register_forward_hook(self._record, with_kwargs=True))
+
+    def _record(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        tensors = _tensors(output)
+        self.is_coarse |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
+        call = Call(_moments(args, kwargs), [widen(t).clone() for t in tensors])
+        self.calls.setdefault(module, []).append(call)
+        # A backward pass of our own would upset DDP's static graph.
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad:
+                tensor.register_hook(partial(self._keep, call, index))
+
+    def _keep(self, call: Call, index: int, gradient: Tensor | None) -> None:
+        if self.loss_scale and gradient is not None:
+            call.gradients[index] = call.gradients.get(index, 0) + widen(gradient) / self.loss_scale
+
+
+class Replay:
+    """Puts recorded outputs in place of the modules' own, as leaves, until ``stack`` closes.
+
+    Attributes:
+        other_inputs: The network's inputs are scaled otherwise than in the recording.
+        other_outputs: It gives probabilities now, and did not in the recording.
+    """
+
+    def __init__(self, recording: Recording, stack: ExitStack) -> None:
+        self.other_inputs = self.other_outputs = False
+        calls = recording.calls
+        if recording.model in calls:
+            calls = {recording.model: calls[recording.model]}
+        self._waiting = {module: list(own) for module, own in calls.items()}
+        self._leaves: dict[Tensor, Tensor | None] = {}
+        self._replaced: list[Tensor] = []
+        self._is_aligned = True
+        for module in calls:
+            stack.enter_context(module.register_forward_hook(self._replace, with_kwargs=True))
+
+    def gradients(self, loss: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Training's gradient and that of ``loss``, at the outputs that feed no further module."""
+        inner = Graph(self._replaced)
+        leaves = [leaf for leaf in self._leaves if leaf not in inner]
+        if not (self._is_aligned and leaves and loss.requires_grad):
+            return None
+        actual, expected = [], []
+        for leaf, own in zip(
+            leaves, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True
+        ):
+            if own is not None:
+                recorded = self._leaves[leaf]
+                actual.append(_at_logits(0 * own if recorded is None else recorded, leaf))
+                expected.append(_at_logits(own, leaf))
+        return (torch.cat(actual), torch.cat(expected)) if actual else None
+
+    def _replace(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        own, moments, waiting = _tensors(output), _moments(args, kwargs), self._waiting[module]
+        # Given labels, a Hugging Face model puts its loss before the outputs that it always gives.
+        shapes = [tensor.shape for tensor in own]
+        fitting = [
+            c for c in waiting if own and [t.shape for t in c.outputs[-len(own) :]] == shapes
+        ]
+        if not fitting:
+            self._is_aligned = False
+            return output
+        call = next((call for call in fitting if call.moments == moments), fitting[0])
+        waiting[:] = [other for other in waiting if other is not call]
+        if not self._leaves and moments and call.moments:
+            self.other_inputs = math.dist(moments, call.moments) > math.hypot(*moments) / 2
+        indices = iter(range(len(call.outputs) - len(own), len(call.outputs)))
+
+        def swap(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            index = next(indices)
+            leaf = call.outputs[index].requires_grad_()
+            self.other_outputs |= _class_dim(tensor) is not None and bool((leaf < 0).any())
+            self._leaves[leaf] = call.gradients.get(index)
+            self._replaced.append(tensor)
+            return leaf.clone()
+
+        return tree_map_only(Tensor, swap, output)
+
+
+def _class_dim(p: Tensor) -> int | None:
+    """The dimension along which ``p`` holds probabilities, if there is one."""
+    for dim in (1, -1) if p.ndim > 1 and (p >= 0).all() else ():
+        if p.shape[dim] > 1 and ((p.sum(dim) - 1).abs() < 0.01).all():
+            return dim
+    return None
+
+
+def _at_logits(gradient: Tensor, output: Tensor) -> Tensor:
+    """Log probabilities are logits too, once the gradient has passed their normalisation."""
+    p = output.detach().exp()
+    if (dim := _class_dim(p)) is not None:
+        gradient = gradient - p * gradient.sum(dim, keepdim=True)
+    return gradient.flatten()
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The children with weights that take hooks, looking inside mere containers."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(child)
+        elif list(child.parameters()) and not isinstance(child, torch.jit.ScriptModule):
+            yield child
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [t for t in tree_leaves(tree) if isinstance(t, Tensor) and t.is_floating_point()]
+
+
+def _moments(args: Any, kwargs: Any) -> tuple[float, float] | None:
+    """The first input's mean and spread, which augmentation keeps and rescaling does not."""
+    inputs = _tensors((args, kwargs))
+    if not inputs or inputs[0].is_sparse or not inputs[0].numel():
+        return None
+    std, mean = torch.std_mean(widen(inputs[0]), correction=0)
+    return mean.item(), std.item()

@@ -1,0 +1,83 @@
+"""How many examples training draws from."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from lightning_marglik.errors import SetupError
+
+
+def require_certain_size(trainer: Trainer, first_batch: int | None) -> None:
+    """Refuse unless N is certain, and the first batch, over all ranks, has the loader's size."""
+    size, loader = training_size(trainer), trainer.train_dataloader
+    if first_batch and isinstance(size, int) and isinstance(loader, DataLoader):
+        batches: Any = loader.batch_sampler
+        drawn = min(batches.batch_size, len(batches.sampler)) * trainer.world_size
+        if drawn != first_batch:
+            size = (
+                f"the loader draws {drawn} items for a batch whose first dimension is {first_batch}"
+            )
+    if isinstance(size, str):
+        raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
+
+
+def training_size(trainer: Trainer) -> int | str:
+    """How many distinct examples training draws from, or why that is not certain."""
+    loaders: list[DataLoader[Any]] = []
+    apply_to_collection(trainer.train_dataloader, DataLoader, loaders.append)
+    if not loaders:
+        return f"the training data is a {type(trainer.train_dataloader).__name__}, not a DataLoader"
+    sizes = {_size(loader, trainer) for loader in loaders}
+    return sizes.pop() if len(sizes) == 1 else f"the training loaders differ in size ({sizes})"
+
+
+def _size(loader: DataLoader[Any], trainer: Trainer) -> int | str:
+    if isinstance(loader.dataset, IterableDataset):
+        return "an iterable dataset does not say how many distinct examples it has"
+    if type(loader.batch_sampler) is not BatchSampler:
+        return "the loader makes its batches in a way of its own"
+    if trainer.world_size > 1 and not isinstance(loader.batch_sampler.sampler, DistributedSampler):
+        return (
+            "without a DistributedSampler, the ranks may hold the same examples or different ones"
+        )
+    sampler = _own_sampler(loader.batch_sampler.sampler)
+    in_order = isinstance(sampler, SequentialSampler | list | range) or not getattr(
+        sampler, "shuffle", True
+    )
+    size = _support(sampler)
+    if isinstance(size, int) and in_order and trainer.num_training_batches < len(loader):
+        size = min(
+            size,
+            int(trainer.num_training_batches)
+            * loader.batch_sampler.batch_size
+            * trainer.world_size,
+        )
+    return size
+
+
+def _own_sampler(sampler: Any) -> Any:
+    """The user's sampler, from inside the wrapper that Lightning distributes it with."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def _support(sampler: Any) -> int | str:
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return len(sampler.data_source)
+    if type(sampler) is DistributedSampler:
+        return len(sampler.dataset)  # type: ignore[arg-type]
+    if type(sampler) is WeightedRandomSampler:
+        return int(sampler.weights.count_nonzero())
+    if isinstance(sampler, SubsetRandomSampler | list | range):
+        return len({int(index) for index in getattr(sampler, "indices", sampler)})
+    return f"a {type(sampler).__name__} does not say which examples it draws from"
