@@ -4,7 +4,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from lightning_marglik import MarginalLikelihoodTuner
 
@@ -53,6 +53,22 @@ class Plain(L.LightningModule):
 
     def configure_optimizers(self):
         return self.optimizer(self.parameters())
+
+
+def packed(pack):
+    return loader(collate_fn=lambda items: pack(*default_collate(items)))
+
+
+def module_with(step, forward=Plain.forward, **more):
+    def training_step(self, batch, _):
+        return F.cross_entropy(*step(self, batch))
+
+    return type("Module", (Plain,), {"training_step": training_step, "forward": forward, **more})()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(blobs())
 
 
 def tuner(**options):

@@ -60,6 +60,7 @@ def test_tuning_and_prediction_equal_the_cpus(precision, fused):
     torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="reads the switch that torch 2.9 added")
 def test_tf32_is_off_inside_and_back_afterwards():
     torch.set_float32_matmul_precision("high")
     try:

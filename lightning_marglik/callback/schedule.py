@@ -32,10 +32,8 @@ class Schedule:
                     "length. Set `max_epochs` or `max_steps`, or give `burn_in` in whole epochs."
                 )
             self._burn_in = (settings.burn_in * self._epochs, settings.burn_in * self._steps)
-        self._every_n_epochs, self._is_chosen = (
-            settings.every_n_epochs or 1,
-            settings.every_n_epochs,
-        )
+        self._every_n_epochs = settings.every_n_epochs or 1
+        self._is_chosen = settings.every_n_epochs is not None
         # SWA adds an epoch that only renews BatchNorm's statistics.
         self._last_epoch = min(getattr(c, "swa_end", math.inf) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.owed: list[int] = []
@@ -52,11 +50,10 @@ class Schedule:
 
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
-        is_new = self._closed < epoch <= self._last_epoch
-        if is_new and not self._every_n_steps and self._is_burnt_in(epoch + 1):
-            self._first = epoch if self._first is None else self._first
-            if (epoch - self._first) % self._every_n_epochs == 0:
-                self.owed.append(epoch)
+        counts = self._closed < epoch <= self._last_epoch and self._is_burnt_in(epoch + 1)
+        is_its_turn = (epoch - (self._first or 0)) % self._every_n_epochs == 0
+        if counts and is_its_turn and not self._every_n_steps:
+            self.owed.append(epoch)
         self._closed = max(self._closed, epoch)
 
     def after_batch(self, batch_index: int) -> None:
@@ -104,9 +101,11 @@ class Schedule:
         return {"owed": list(self.owed), "closed": self._closed, "first": self._first}
 
     def _is_burnt_in(self, epochs: float) -> bool:
-        return (
-            epochs > self._burn_in[0] + 1e-9 or self._trainer.global_step > self._burn_in[1] + 1e-9
-        )
+        """Once over it stays over, also if a resumed run is made longer."""
+        passed = zip((epochs, self._trainer.global_step), self._burn_in, strict=True)
+        if self._first is None and any(done > limit + 1e-9 for done, limit in passed):
+            self._first = math.ceil(epochs) - 1
+        return self._first is not None
 
 
 def _length(trainer: Trainer) -> tuple[float, float]:

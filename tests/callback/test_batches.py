@@ -12,33 +12,33 @@ from torch import nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
-    IterableDataset,
     RandomSampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
-    default_collate,
 )
 from transformers import BertConfig, BertForSequenceClassification
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import Exact
 from lightning_marglik.likelihoods import Categorical
-from tests.modules import QUIET, Plain, blobs, loader, mlp, precision, sgd, tuned, tuner
+from tests.modules import (
+    QUIET,
+    Plain,
+    Stream,
+    blobs,
+    loader,
+    mlp,
+    module_with,
+    packed,
+    precision,
+    sgd,
+    tuned,
+    tuner,
+)
 
 Pair = namedtuple("Pair", "x y")
-
-
-def packed(pack):
-    return loader(collate_fn=lambda items: pack(*default_collate(items)))
-
-
-def module_with(step, forward=Plain.forward, base=Plain, **more):
-    def training_step(self, batch, _):
-        return F.cross_entropy(*step(self, batch))
-
-    return type("Module", (base,), {"training_step": training_step, "forward": forward, **more})()
 
 
 def by_position(self, batch):
@@ -132,11 +132,6 @@ def test_a_datamodule_and_its_transfer_hook():
     callback = tuner()
     L.Trainer(callbacks=[callback], max_epochs=3, **QUIET).fit(Plain(), datamodule=Data())
     assert precision(callback) == approx(precision(tuned()))
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(blobs())
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
-from tests.callback.test_batches import module_with
-from tests.modules import Plain, blobs, mlp, precision, sgd, tuned
+from tests.modules import Plain, blobs, mlp, module_with, precision, sgd, tuned
 
 
 def probabilities():

@@ -95,6 +95,13 @@ def test_no_update_is_lost_or_repeated(saving, step):
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3, 4]
 
 
+def test_a_longer_run_does_not_go_back_into_burn_in():
+    run(saver(), burn_in=0.5)
+    callback = tuner(likelihood=None, burn_in=0.5, every_n_epochs=1)
+    fit(Saved(), callback, ckpt_path="15.ckpt", max_epochs=14)
+    assert [record["epoch"] for record in callback.history] == list(range(2, 14))
+
+
 def test_stopping_mid_epoch_and_going_on():
     run(saver(save_on_train_epoch_end=True), max_steps=7)
     _, callback = run(ckpt_path="7.ckpt")
@@ -132,6 +139,17 @@ def test_a_checkpoint_loads_without_the_callback():
     assert trainer.optimizers[0].param_groups[0]["weight_decay"] == 0.01
 
 
+def assert_holds(state, saved):
+    """Another torch may add keys of its own to an optimizer's state."""
+    if isinstance(saved, dict | list):
+        assert len(state) >= len(saved)
+        for key in saved if isinstance(saved, dict) else range(len(saved)):
+            if not str(key).startswith("_"):  # A scheduler's private flags come and go too.
+                assert_holds(state[key], saved[key])
+    else:
+        assert torch.equal(state, saved) if isinstance(saved, torch.Tensor) else state == saved
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_every_released_format_opens_whole(version):
     """Each fixture is `6.ckpt` of `run(saver(save_on_train_epoch_end=True), **options)`."""
@@ -144,7 +162,7 @@ def test_every_released_format_opens_whole(version):
     class Compare(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if trainer.global_step == 6:
-                assert repr(trainer.callbacks[0].state_dict()) == repr(saved)
+                assert_holds(trainer.callbacks[0].state_dict(), saved)
 
     _, callback = run(Compare(), ckpt_path=path, **options)
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3, 4]

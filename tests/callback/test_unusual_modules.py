@@ -15,15 +15,17 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 from lightning_marglik import Term
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods import Categorical, Gaussian
-from tests.callback.test_batches import Stream, module_with, packed
 from tests.callback.test_penalty import assert_same
 from tests.modules import (
     QUIET,
     Plain,
+    Stream,
     blobs,
     fit,
     loader,
     mlp,
+    module_with,
+    packed,
     precision,
     sgd,
     tuned,
