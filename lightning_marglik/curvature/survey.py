@@ -50,7 +50,8 @@ def survey(
     ranks: Ranks,
 ) -> Survey:
     """Sum up the terms of each batch. With no ``n_data``, the sample is the whole data set."""
-    sums, sizes, used, inner = [], [], set(), set()
+    sizes, used, inner = [], set(), set()
+    sums: list[Tensor] = []
     kept: list[list[Term]] = []
     for terms in passes:
         graph = Graph(part for term in terms for part in _tensors(term))

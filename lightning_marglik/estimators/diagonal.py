@@ -29,7 +29,7 @@ class Diagonal(AdditiveEstimator):
                 else:
                     add_to(diagonals, name, column.squares(name))
         for name, squares in outputs.items():
-            (site,) = batch.sites[name] or ()
+            (site,) = batch.sites[name] or []
             diagonals[name] = site.to_weight(
                 (squares.T @ site.inputs().flatten(1).square()).T[None]
             )[0]

@@ -15,7 +15,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Statistics, add_to
 from lightning_marglik.priors import Precision
 
-_FEWEST_PROBES = 16  # With fewer, the spread between probes is too rough to stop on.
+_FEWEST_PROBES = 24  # With fewer, the spread between probes is too rough to stop on.
 
 
 class Quadrature(NamedTuple):
@@ -45,7 +45,7 @@ class ProbingEstimator(LogDetEstimator):
     """
 
     probes: int | None = None
-    tolerance: float = 0.015
+    tolerance: float = 0.012
     max_probes: int = 1024
     distribution: str = "rademacher"
 

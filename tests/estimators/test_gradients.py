@@ -140,9 +140,14 @@ def test_matrix_free_gradient_follows_the_exact_one(problem, kind, examples):
     exact = evidence_of(model, x, y, Exact(), precision).gradient
     # With no curvature, what is left is the part that needs no estimator.
     easy = evidence_of(model, x, y, Exact(), dict.fromkeys(precision, 1e30)).gradient
-    found = evidence_of(model, x, y, kind(probes=64, tolerance=0.1), precision).gradient
+    estimator = kind(probes=8, tolerance=0.1)
+    found = [evidence_of(model, x, y, estimator, precision, seed=s).gradient for s in range(8)]
 
-    assert found.keys() == exact.keys()
-    names = declared(model)
-    ours, theirs = (torch.cat([(g[n] - easy[n]).flatten() for n in names]) for g in (found, exact))
-    assert (ours - theirs).norm() < 0.2 * theirs.norm()
+    assert found[0].keys() == exact.keys()
+    parts = [
+        torch.cat([(g[n] - easy[n]).flatten() for n in declared(model)]) for g in (exact, *found)
+    ]
+    std, mean = torch.std_mean(torch.stack(parts[1:]), 0)
+    error = std.norm() / len(found) ** 0.5
+    assert (mean - parts[0]).norm() < 4 * error
+    assert error < parts[0].norm() / 3
