@@ -140,7 +140,8 @@ def test_matrix_free_gradient_follows_the_exact_one(problem, kind, examples):
     exact = evidence_of(model, x, y, Exact(), precision).gradient
     # With no curvature, what is left is the part that needs no estimator.
     easy = evidence_of(model, x, y, Exact(), dict.fromkeys(precision, 1e30)).gradient
-    estimator = kind(probes=8, tolerance=0.1)
+    # The group norm's gradient is a small difference of large terms, and needs more probes.
+    estimator = kind(probes=32 if "group" in problem else 8, tolerance=0.1)
     found = [evidence_of(model, x, y, estimator, precision, seed=s).gradient for s in range(8)]
 
     assert found[0].keys() == exact.keys()
