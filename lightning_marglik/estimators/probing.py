@@ -16,6 +16,7 @@ from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Statistic
 from lightning_marglik.priors import Precision
 
 _FEWEST_PROBES = 24  # With fewer, the spread between probes is too rough to stop on.
+_STOPPING = 1.15  # Runs stop when their spread happens to be low, so the reported error is widened.
 
 
 class Quadrature(NamedTuple):
@@ -90,7 +91,8 @@ class ProbingEstimator(LogDetEstimator):
             for name, slope in products.hypergradient(probes - result.lost).items():
                 add_to(gradient, name, slope)
             mean = traces.mean(0)
-            stderr = torch.hypot(_sampling_error(traces), errors.mean(0))
+            widening = 1 if self.probes else _STOPPING
+            stderr = torch.hypot(widening * _sampling_error(traces), errors.mean(0))
             enough = (_sampling_error(traces) <= self.tolerance * mean + 1e-9).all()
             if curvature.ranks.agree(
                 not self.probes and len(traces) >= _FEWEST_PROBES and bool(enough)
