@@ -4,6 +4,7 @@ import argparse
 import resource
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -76,10 +77,10 @@ def accuracy_rows(args: argparse.Namespace) -> Iterator[list[object]]:
             ]
 
 
-def tuning(network: str, args: argparse.Namespace) -> dict[str, float]:
+def tuning(network: str, prior: str, args: argparse.Namespace) -> dict[str, float]:
     def final(estimator: LogDetEstimator) -> torch.Tensor:
         tuner = MarginalLikelihoodTuner(
-            likelihood="categorical", prior="layerwise", estimator=estimator, every_n_epochs=8
+            likelihood="categorical", prior=prior, estimator=estimator, every_n_epochs=8
         )
         trained(network, args, tuner)
         return torch.stack(list(tuner.hyperparameters.values()))
@@ -120,11 +121,11 @@ def main() -> None:
     runs.print_table(
         [*header, "Interval covers", "Worst gradient cosine", "Products"], accuracy_rows(args)
     )
-    for network in NETWORKS:
-        result = runs.remembered(
-            args.results_dir, ("slq", network, "tuning"), partial(tuning, network, args)
-        )
-        print(f"\n{network}: tuned precisions are at most {result['worst']:.1%} from Exact's")
+    print()
+    for network, prior in product(NETWORKS, ("scalar", "layerwise")):
+        run = partial(tuning, network, prior, args)
+        gap = runs.remembered(args.results_dir, ("slq", network, prior), run)["worst"]
+        print(f"{network}, {prior}: tuned precisions are at most {gap:.1%} from Exact's")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Time pieces of work side by side, and find their peak tensor memory."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -45,6 +46,7 @@ def gradient_pass(net: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def _traced(function: Callable[[], Any]) -> tuple[Any, int]:
+    gc.collect()  # Earlier work's garbage would count against this one's peak.
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_allocated(), function()
