@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -133,6 +135,24 @@ def test_batch_norm_without_running_statistics_mixes_examples_correctly():
     assert exact(model, x, y).log_det == approx(
         dense.log_det_and_effective(dense.ggn(model, x, y), 1)[0]
     )
+
+
+@pytest.mark.parametrize("estimator", [Diagonal(), KFAC()])
+def test_a_batchs_graph_is_freed_without_the_garbage_collector(estimator):
+    model, x, y = build("batch norm", 40)
+    inputs, alive = [], []
+
+    def note(_, args):
+        alive.append(sum(reference() is not None for reference in inputs))
+        inputs.append(weakref.ref(args[0]))
+
+    model[-1].register_forward_pre_hook(note)
+    gc.disable()
+    try:
+        exact(model, x, y, estimator=estimator)
+    finally:
+        gc.enable()
+    assert max(alive) <= 1
 
 
 def test_a_network_that_changes_its_input_in_place():

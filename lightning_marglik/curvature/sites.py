@@ -96,22 +96,8 @@ class SiteFinder:
         reachable = (pair for consumers in uses.values() for pair in _reachable(graph, consumers))
         rules = {(node, slot): RULES[node.name(), slot](node, slot) for node, slot in reachable}
         owners = dict(zip(rules, self._ownership(output, list(rules.values())), strict=True))
-
-        def follow(consumers: list[Consumer], path: Path) -> list[Site] | None:
-            sites = []
-            for node, slot, result in consumers:
-                route = (*path[:-1], (path[-1][0], result)) if path else ()
-                if ownership := owners.get((node, slot)):
-                    sites.append(Site(rules[node, slot], route, ownership))
-                elif node.name() in _PREPARATIONS and (
-                    further := follow(graph.consumers[node], (*route, (node, 0)))
-                ):
-                    sites += further
-                else:
-                    return None
-            return sites
-
-        return {name: follow(consumers, ()) or None for name, consumers in uses.items()}
+        owned = {key: (rules[key], owner) for key, owner in owners.items() if owner}
+        return {name: _follow(graph, owned, own, ()) or None for name, own in uses.items()}
 
     def _ownership(self, output: Tensor, rules: list[Rule]) -> list[Ownership | None]:
         key = (output.shape, *((r.node.name(), *r.node._input_metadata[0].shape) for r in rules))
@@ -139,6 +125,28 @@ def deltas(
     edges = [GradientEdge(node, 0) for node in nodes]
     found = torch.autograd.grad(output, edges, cotangent, True, create_graph) if nodes else ()
     return dict(zip(nodes, found, strict=True))
+
+
+def _follow(
+    graph: Graph,
+    owned: Mapping[tuple[Node, int], tuple[Rule, Ownership]],
+    consumers: list[Consumer],
+    path: Path,
+) -> list[Site] | None:
+    """The sites that a weight leads to along ``path``, or ``None`` if some use has none."""
+    sites = []
+    for node, slot, result in consumers:
+        route = (*path[:-1], (path[-1][0], result)) if path else ()
+        if (node, slot) in owned:
+            rule, ownership = owned[node, slot]
+            sites.append(Site(rule, route, ownership))
+        elif node.name() in _PREPARATIONS and (
+            further := _follow(graph, owned, graph.consumers[node], (*route, (node, 0)))
+        ):
+            sites += further
+        else:
+            return None
+    return sites
 
 
 def _reachable(graph: Graph, consumers: list[Consumer]) -> Iterator[tuple[Node, int]]:
