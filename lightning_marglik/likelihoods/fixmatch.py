@@ -27,6 +27,7 @@ class FixMatch(Likelihood):
         normalize: ``False`` makes masking free, which drives the threshold to 1.
 
     Example:
+        >>> import torch
         >>> weak = torch.tensor([[9.0, 0.0], [0.1, 0.0]])
         >>> FixMatch(threshold=0.95)(torch.zeros(2, 2), weak)
         tensor(0.3466)

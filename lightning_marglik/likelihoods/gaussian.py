@@ -22,6 +22,7 @@ class Gaussian(Likelihood):
             tuned value.
 
     Example:
+        >>> import torch
         >>> per_output = Gaussian(noise=Hyperparameter([1.0, 1.0], positive=True))
         >>> per_output(torch.zeros(3, 2), torch.zeros(3, 2))
         tensor(0.9189)
