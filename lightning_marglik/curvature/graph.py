@@ -6,6 +6,8 @@ spoil it. Module hooks offer neither.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
@@ -14,6 +16,26 @@ from lightning_marglik.errors import SetupError
 
 Consumer = tuple[Node, int, int]
 """An operation, the input at which it takes a result, and which of its producer's results."""
+
+
+class Saved:
+    """What an operation saved for its backward pass, as attributes: ``input``, ``stride``...
+
+    It is read at once, because activation checkpointing allows no reading inside a backward pass.
+    """
+
+    def __init__(self, node: Node) -> None:
+        for name in _saved_names(type(node)):
+            setattr(self, name.removeprefix("_saved_"), getattr(node, name))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
 
 
 class Graph:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature.columns import Column
 from lightning_marglik.curvature.sites import Site, SiteFinder
+from lightning_marglik.curvature.tangents import quick_tangents
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap
@@ -103,7 +104,7 @@ class Linearization:
     def _transposable(self) -> tuple[Tensor, Sequence[Tensor]]:
         # `pull` is linear, so its own backward pass is `push`. Forward mode would be shorter, but
         # many operations lack it, and it is wrong for an Embedding with `padding_idx`.
-        with torch.enable_grad():
+        with torch.enable_grad(), quick_tangents(self.term.output):
             coefficients = self.term.output.new_zeros(self.shape, requires_grad=True)
             return coefficients, self.pull(coefficients)
 

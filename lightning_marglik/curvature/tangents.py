@@ -1,0 +1,102 @@
+"""Quick forward derivatives for the operations whose second derivative is slow.
+
+``J v`` is found as the backward pass of ``Jᵀ u``, which serves any operation. For a convolution
+or a normalisation, that pass also works out terms that ``J v`` never uses, and they cost more
+than the rest. So their backward passes are recorded with the rules below in place of torch's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_marglik.curvature.graph import Graph, Saved
+
+Changes = Sequence[Tensor | None]
+"""How an operation's input, weight and bias change. ``None`` is no change."""
+
+
+@contextmanager
+def quick_tangents(output: Tensor) -> Iterator[None]:
+    """A backward pass from ``output`` that is recorded in this block gets the quick rules."""
+    with ExitStack() as hooks:
+        for node in Graph([output]).consumers:
+            rule = _RULES.get(node.name())
+            # With the batch's own statistics, BatchNorm is left to torch.
+            if rule and not getattr(node, "_saved_training", False):
+                hooks.enter_context(node.register_hook(partial(_rerecord, rule, Saved(node))))
+        yield
+
+
+def _convolution(saved: Saved, x: Tensor | None, weight: Tensor | None, bias: Any = None) -> Tensor:
+    geometry = saved.stride, saved.padding, saved.dilation, saved.transposed, saved.output_padding
+    own = None
+    if weight is not None or bias is not None:
+        weight = torch.zeros_like(saved.weight) if weight is None else weight
+        own = torch.convolution(saved.input, weight, bias, *geometry, saved.groups)
+    passed = None if x is None else torch.convolution(x, saved.weight, None, *geometry, saved.groups)
+    return _sum(own, passed)
+
+
+def _batch_norm(saved: Saved, x: Tensor | None, gain: Any = None, bias: Any = None) -> Tensor:
+    mean, variance = saved.running_mean, saved.running_var
+    epsilon = saved.eps if hasattr(saved, "eps") else saved.epsilon
+    gain = torch.zeros_like(mean) if gain is None else gain
+    own = F.batch_norm(saved.input, mean, variance, gain, bias, eps=epsilon)
+    if x is None:
+        return own
+    slope = (variance + epsilon).rsqrt() * (1 if saved.weight is None else saved.weight)
+    return own.addcmul_(x, slope.view(-1, *[1] * (x.ndim - 2)))
+
+
+def _layer_norm(saved: Saved, x: Tensor | None, gain: Any = None, bias: Any = None) -> Tensor:
+    statistics = saved.result1, saved.result2
+    own = torch.zeros_like(saved.input)
+    if x is not None:  # Standardising has a symmetric Jacobian, so its backward pass serves.
+        own, _, _ = torch.ops.aten.native_layer_norm_backward(
+            x, saved.input, saved.normalized_shape, *statistics, None, None, [True, False, False]
+        )
+        own = own if saved.weight is None else own.mul_(saved.weight)
+    if gain is not None:
+        own.addcmul_((saved.input - statistics[0]).mul_(statistics[1]), gain)
+    return own if bias is None else own.add_(bias)
+
+
+def _sum(*parts: Tensor | None) -> Tensor:
+    first, *others = (part for part in parts if part is not None)
+    return first.add_(*others) if others else first
+
+
+_RULES: dict[str, Callable[..., Tensor]] = {
+    "ConvolutionBackward0": _convolution,
+    "NativeBatchNormBackward0": _batch_norm,
+    "CudnnBatchNormBackward0": _batch_norm,
+    "NativeLayerNormBackward0": _layer_norm,
+}
+
+
+def _rerecord(
+    rule: Callable[..., Tensor], saved: Saved, gradients: Changes, deltas: Changes
+) -> Changes | None:
+    if deltas[0] is None:
+        return None
+    return _Transposed.apply(deltas[0], partial(rule, saved), gradients)
+
+
+class _Transposed(torch.autograd.Function):
+    """Gradients that are already known, as a linear function of the output's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, delta: Tensor, tangent: Any, gradients: Changes) -> Changes:
+        ctx.tangent = tangent
+        ctx.set_materialize_grads(False)
+        return tuple(None if gradient is None else gradient.detach() for gradient in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *changes: Tensor | None) -> Changes:
+        moves = any(change is not None for change in changes)
+        return ctx.tangent(*changes) if moves else None, None, None
