@@ -145,11 +145,12 @@ class Estimate:
     """
 
     def __init__(self, curvature: Curvature, prior: Prior, estimator: LogDetEstimator) -> None:
-        self.curvature, survey = curvature, curvature.survey
+        self.curvature = curvature
         estimator = estimator.resolve(curvature)
         per_weight, self.squared_norms = prior.at(curvature.weights)
         self.log_det, scaling = _log_det(curvature, per_weight, estimator)
         precision, effective = prior.precision.values, self.log_det.effective_parameters
+        survey = curvature.survey
         value = (
             survey.log_likelihood - (precision @ self.squared_norms + self.log_det.value).item() / 2
         )
@@ -208,9 +209,9 @@ def _log_det(
 def _lone_noise(curvature: Curvature) -> str | None:
     """The name of the only hyperparameter, if it is one noise level that all terms share."""
     objective = curvature.objective
-    likelihoods = [term.likelihood for terms in curvature.survey.terms for term in terms]
     if len(objective.hyperparameters) != 1 or curvature.survey.inner:
         return None
+    likelihoods = [term.likelihood for terms in curvature.survey.terms for term in terms]
     ((name, hyperparameter),) = objective.hyperparameters.items()
     shared = all(type(own) is Gaussian and own.noise is hyperparameter for own in likelihoods)
     return (
@@ -227,8 +228,7 @@ def _scaled_up(
     before. Scaling the sample's own log determinant is right while each example adds new
     directions, and too high after.
     """
-    survey = curvature.survey
-    result = estimator.estimate(curvature, precision)
+    result, survey = estimator.estimate(curvature, precision), curvature.survey
     if survey.n_examples >= survey.n_data:
         return result, None
     growth = survey.n_data / survey.n_examples

@@ -1,6 +1,6 @@
 """One fit's tuning: the prior, the weights that it covers, and their updates."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.scale import scale_free
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import Auto
+from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
@@ -59,6 +59,7 @@ class Run:
         if settings.prior_mean == "initial":
             self.prior.mean = {name: self.parameters[name].detach().clone() for name in self.subset}
         self._calibration: dict[str, Any] = {}
+        self._resolved: dict[Hashable, LogDetEstimator] = {}
         self._own_decay: dict[int, float] = {}
         self.penalty = Penalty(self.prior)
         self.updater = Updater(
@@ -136,11 +137,10 @@ class Run:
         """Estimate the evidence, and maybe move the hyperparameters. If it raises, none moves."""
         if self.is_fixed:
             self.read_precision(optimizers)
-        estimator, calibration = self.settings.estimator, dict(self._calibration)
-        if isinstance(estimator, Auto):
-            estimator = estimator.remembering(calibration)
+        calibration = dict(self._calibration)
         with guarded(self.objective, self._candidates(optimizers), sample.ranks) as weights:
             curvature = Curvature(self.objective, weights, sample)
+            estimator = self._estimator(curvature).remembering(calibration)
             estimate = Estimate(curvature, self.prior, estimator)
             values = self.updater(estimate) if update else {}
         if update:
@@ -223,6 +223,14 @@ class Run:
         self.covered, self.n_observations = state["covered"], state["n_observations"]
         self.loss_factor, self.called = state["loss_factor"], state["called"]
         self.updater.load_state_dict(state["updater"])
+
+    def _estimator(self, curvature: Curvature) -> LogDetEstimator:
+        """Choosing takes passes of its own, so it is done once for a problem's size."""
+        batches = curvature.ranks.gather(len(curvature.sample.batches))
+        size = (*curvature.weights, *batches, curvature.sample.n_data)
+        if size not in self._resolved:
+            self._resolved[size] = self.settings.estimator.resolve(curvature)
+        return self._resolved[size]
 
     def _trainable(self, optimizers: Sequence[Optimizer]) -> list[str]:
         trained = own_decay(optimizers, coupled_only=False)

@@ -2,6 +2,7 @@
 
 from lightning_marglik.curvature.columns import Column
 from lightning_marglik.curvature.linearization import Linearization
-from lightning_marglik.curvature.sample import Curvature, Sample
+from lightning_marglik.curvature.passes import Sample
+from lightning_marglik.curvature.sample import Curvature
 
 __all__ = ["Column", "Curvature", "Linearization", "Sample"]

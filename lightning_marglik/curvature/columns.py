@@ -1,13 +1,17 @@
 """One backward pass, read as one gradient per example."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.rules import Lookup, Matmul
-from lightning_marglik.curvature.sites import Site, deltas
+from lightning_marglik.curvature.rules import Lookup, Product
+from lightning_marglik.curvature.sites import Site, lone, plain_linear, sweep
+
+Visitors = Mapping[Site, Callable[[Tensor], None]]
 
 
 class Column:
@@ -25,16 +29,33 @@ class Column:
         cotangent: Tensor,
         weights: Mapping[str, Tensor],
         sites: Mapping[str, list[Site] | None],
+        visitors: Visitors | None = None,
     ) -> None:
         self.cotangent = cotangent
         self._output, self._weights, self._sites = output, weights, sites
         self._differentiable = torch.is_grad_enabled()
-        nodes = [site.rule.node for uses in sites.values() for site in uses or ()]
-        self._deltas = deltas(output, nodes, cotangent, self._differentiable)
+        # Of a bias or a gain, only each example's gradient is kept. That is much smaller.
+        self._summed = {
+            name: uses[0]
+            for name, uses in sites.items()
+            if uses and len(uses) == 1 and uses[0].is_summable
+        }
+        visitors = visitors or {}
+        self._kept = {site for uses in sites.values() for site in uses or ()} - visitors.keys()
+        self._kept -= set(self._summed.values())
+        readers: dict[Site, Callable[[Tensor], Any]] = {
+            **dict.fromkeys(self._kept, _itself),
+            **{site: site.summed for site in self._summed.values()},
+            **{site: functools.partial(_visit, site, visit) for site, visit in visitors.items()},
+        }
+        readings = sweep(output, cotangent, [(s.rule.node, read) for s, read in readers.items()])
+        self._readings = dict(zip(readers, readings, strict=True))
 
     def delta(self, site: Site) -> Tensor:
         """The gradient at a site's output, as ``(examples, rows, ...)``."""
-        return site.rows(self._deltas[site.rule.node])
+        if site in self._kept:
+            return site.rows(self._readings[site])
+        return sweep(self._output, self.cotangent, [(site.rule.node, site.rows)])[0]
 
     def gradients(self, name: str) -> Tensor:
         """Each example's gradient for one weight, as ``(examples, *weight.shape)``."""
@@ -55,30 +76,26 @@ class Column:
         """The sum over examples of the squared gradients, a few examples at a time."""
         if (site := self.lone_site(name)) and isinstance(site.rule, Lookup):
             return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
+        if site and isinstance(site.rule, Product):
+            return site.to_weight(_product_squares(site, site.rule, self.delta(site)))[0]
         return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self._chunks(name)))
 
     def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
         """``(a, δ)`` if each example's gradient is the matrix ``δₙ aₙᵀ``, as in a plain Linear."""
-        site = self.lone_site(name)
-        if site and isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1:
-            return site.inputs().flatten(1), self.delta(site).flatten(1)
-        return None
+        site = plain_linear(self._sites[name])
+        return (site.inputs().flatten(1), self.delta(site).flatten(1)) if site else None
 
     def lone_site(self, name: str) -> Site | None:
         """The weight's site, if it is used once and whole."""
-        sites = self._sites[name]
-        return sites[0] if sites and len(sites) == 1 and sites[0].is_direct else None
+        return lone(self._sites[name])
 
     def _chunks(self, name: str) -> Iterator[Tensor]:
         sites = self._sites[name]
         if sites is None:
             yield self._one_by_one[name]
             return
-        if (
-            len(sites) == 1
-            and (quick := sites[0].summed(self._deltas[sites[0].rule.node])) is not None
-        ):
-            yield quick
+        if name in self._summed:
+            yield sites[0].to_weight(self._readings[sites[0]])
             return
         rows = [self.delta(site) for site in sites]
         for part in sites[0].parts(self._weights[name].numel()):
@@ -107,6 +124,21 @@ class Column:
             name: torch.stack([gradient.to_dense() for gradient in gradients])
             for name, gradients in zip(weights, zip(*per_example, strict=True), strict=True)
         }
+
+
+def _itself(delta: Tensor) -> Tensor:
+    return delta
+
+
+def _visit(site: Site, visit: Callable[[Tensor], None], delta: Tensor) -> None:
+    visit(site.rows(delta))
+
+
+def _product_squares(site: Site, rule: Product, delta: Tensor) -> Tensor:
+    """They are squared as the matrix products leave them, which is the order that sums fastest."""
+    parts = site.parts(math.prod(rule.shape))
+    squares = (rule.matrices(site.inputs(part), delta[part]).square_().sum(0) for part in parts)
+    return rule.as_operand(functools.reduce(torch.add, squares)[None])
 
 
 def _lookup_squares(site: Site, delta: Tensor) -> Tensor:

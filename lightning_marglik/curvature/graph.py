@@ -69,6 +69,17 @@ class Graph:
         """The operations that take ``leaf`` directly."""
         return self._leaves.get(leaf, [])
 
+    def saved_bytes(self) -> int:
+        """The memory that the operations hold for their backward passes, weights aside."""
+        values = [value for node in self.consumers for value in vars(Saved(node)).values()]
+        weights = {leaf.untyped_storage().data_ptr() for leaf in self._leaves}
+        storages = [
+            v.untyped_storage() for v in values if isinstance(v, Tensor) and not v.is_sparse
+        ]
+        return sum(
+            {s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in weights}.values()
+        )
+
     def distances(self) -> dict[Node, int]:
         """The longest path from each operation to an output."""
         waiting = {node: len(consumers) for node, consumers in self.consumers.items()}

@@ -1,12 +1,12 @@
 """The network and its likelihood, linearised on one batch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.columns import Column
+from lightning_marglik.curvature.columns import Column, Visitors
 from lightning_marglik.curvature.sites import Site, SiteFinder
 from lightning_marglik.curvature.tangents import quick_tangents
 from lightning_marglik.errors import SetupError
@@ -54,10 +54,18 @@ class Linearization:
             coefficients[:, index] = 1
             yield self.root(coefficients)
 
-    def columns(self) -> Iterator[Column]:
-        """The rows of ``M``, one for every example at a time. Each costs a backward pass."""
+    def columns(
+        self, names: Collection[str] | None = None, visitors: Visitors | None = None
+    ) -> Iterator[Column]:
+        """The rows of ``M``, one for every example at a time. Each costs a backward pass.
+
+        Args:
+            names: The weights that the columns will be asked about. By default all.
+            visitors: Each is called with its site's :meth:`Column.delta`, which is not kept.
+        """
+        sites = self.sites if names is None else {name: self.sites[name] for name in names}
         for direction in self.directions():
-            yield Column(self.term.output, direction, self.weights, self.sites)
+            yield Column(self.term.output, direction, self.weights, sites, visitors)
 
     def pull(self, coefficients: Tensor) -> Sequence[Tensor]:
         """``Mᵀ`` times a tensor of this ``shape``, as one tensor per weight."""

@@ -130,6 +130,7 @@ def _graph_bytes(curvature: Curvature, kind: str) -> int:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
+    curvature.passes.forget()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         for batch in curvature.first_batch(kind):
             batch.check_push()

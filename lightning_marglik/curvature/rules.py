@@ -8,11 +8,14 @@ Any other operation takes one backward pass per example, which is slow and just 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lightning_marglik.curvature.graph import Saved
 
 
 class Rule(ABC):
@@ -23,7 +26,7 @@ class Rule(ABC):
     """
 
     def __init__(self, node: Any, slot: int) -> None:
-        self.node = node
+        self.node, self.saved = node, Saved(node)
         producer, result = node.next_functions[slot]
         self.shape = tuple(producer._input_metadata[result].shape)
 
@@ -43,6 +46,10 @@ class Rule(ABC):
         """The rows of the output's gradient."""
         return delta
 
+    def plain_rows(self, delta: Tensor) -> Tensor:
+        """The same rows, with their elements in whatever order needs no copy."""
+        return self.rows(delta)
+
     @abstractmethod
     def gradients(self, inputs: Any, delta: Tensor) -> Tensor:
         """From ``(examples, rows, ...)`` of each to ``(examples, *shape)``."""
@@ -52,7 +59,11 @@ class Product(Rule):
     """A weight matrix times vectors. Rows are ``(rows, positions, groups, features)``."""
 
     def gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
-        return self.as_operand(torch.einsum("brtgo,brtgi->bgoi", delta, inputs))
+        return self.as_operand(self.matrices(inputs, delta))
+
+    def matrices(self, inputs: Tensor, delta: Tensor) -> Tensor:
+        """Each example's gradient, as ``(examples, groups, out, in)``."""
+        return torch.einsum("brtgo,brtgi->bgoi", delta, inputs)
 
     @abstractmethod
     def as_operand(self, matrices: Tensor) -> Tensor:
@@ -63,11 +74,11 @@ class Matmul(Product):
     """``x @ weight``: Linear, attention's projections and the cells of an RNN."""
 
     def inputs(self) -> Tensor:
-        x = self.node._saved_mat1 if hasattr(self.node, "_saved_mat1") else self.node._saved_self
+        x = self.saved.mat1 if hasattr(self.saved, "mat1") else self.saved.self
         return x[:, None, None]
 
     def rows(self, delta: Tensor) -> Tensor:
-        return _times(getattr(self.node, "_saved_alpha", 1), delta)[:, None, None]
+        return _times(getattr(self.saved, "alpha", 1), delta)[:, None, None]
 
     def as_operand(self, matrices: Tensor) -> Tensor:
         return matrices.squeeze(-3).mT
@@ -77,19 +88,22 @@ class Convolution(Product):
     """A convolution in any number of dimensions, as a product with patches of its input."""
 
     def inputs(self) -> Tensor:
-        return self.node._saved_input
+        return self.saved.input
 
     def expand(self, inputs: Tensor) -> Tensor:
-        return _patches(inputs.flatten(0, 1), self.node, self.shape[2:]).unflatten(
+        return _patches(inputs.flatten(0, 1), self.saved, self.shape[2:]).unflatten(
             0, inputs.shape[:2]
         )
 
     def expanded_size(self) -> int:
         outputs = math.prod(self.node._input_metadata[0].shape) // self.shape[0]
-        return outputs * self.node._saved_groups * math.prod(self.shape[1:])
+        return outputs * self.saved.groups * math.prod(self.shape[1:])
 
     def rows(self, delta: Tensor) -> Tensor:
-        return _by_position(delta, self.node._saved_groups)
+        return _by_position(delta, self.saved.groups)
+
+    def plain_rows(self, delta: Tensor) -> Tensor:
+        return delta
 
     def as_operand(self, matrices: Tensor) -> Tensor:
         kernels = matrices.flatten(-3, -2).unflatten(-1, (*self.shape[2:], self.shape[1]))
@@ -100,16 +114,14 @@ class TransposedConvolution(Convolution):
     """The same product with the roles of the input and the output's gradient exchanged."""
 
     def expand(self, inputs: Tensor) -> Tensor:
-        return _by_position(inputs.flatten(0, 1), self.node._saved_groups).unflatten(
-            0, inputs.shape[:2]
-        )
+        return _by_position(inputs.flatten(0, 1), self.saved.groups).unflatten(0, inputs.shape[:2])
 
     def expanded_size(self) -> int:
         return 0
 
     def rows(self, delta: Tensor) -> Tensor:
-        positions = self.node._saved_input.shape[2:]
-        return _patches(delta, self.node, self.shape[2:], positions)
+        positions = self.saved.input.shape[2:]
+        return _patches(delta, self.saved, self.shape[2:], positions)
 
     def as_operand(self, matrices: Tensor) -> Tensor:
         return super().as_operand(matrices.mT)
@@ -119,10 +131,10 @@ class Lookup(Rule):
     """An Embedding. Its inputs are indices."""
 
     def inputs(self) -> Tensor:
-        return self.node._saved_indices.flatten().long()
+        return self.saved.indices.flatten().long()
 
     def rows(self, delta: Tensor) -> Tensor:
-        padding = self.node._saved_padding_idx % 2**63  # Far out of range when there is none.
+        padding = self.saved.padding_idx % 2**63  # Far out of range when there is none.
         return delta.reshape(-1, self.shape[1]) * (self.inputs() != padding)[:, None]
 
     def gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
@@ -140,20 +152,18 @@ class Broadcast(Rule):
         self,
         node: Any,
         slot: int,
-        other: Callable[[Any], Tensor] | None = None,
+        other: Callable[[Saved], Tensor] | None = None,
         *,
-        per_channel: bool = False,
         factor: float = 1,
     ) -> None:
         super().__init__(node, slot)
         self.other, self.factor = other, factor
         self.output_shape = tuple(node._input_metadata[0].shape)
         spare = (1,) * (len(self.output_shape) - len(self.shape))
-        aligned = (1, *self.shape, *spare[1:]) if per_channel else (*spare, *self.shape)
-        self.shared = [dim for dim, size in enumerate(aligned) if size == 1]
+        self.shared = [dim for dim, size in enumerate((*spare, *self.shape)) if size == 1]
 
     def inputs(self) -> Tensor | None:
-        return self.other and self._rows(self.other(self.node).expand(self.output_shape))
+        return self.other and self._rows(self.other(self.saved).expand(self.output_shape))
 
     def rows(self, delta: Tensor) -> Tensor:
         return self._rows(_times(self.factor, delta))
@@ -167,6 +177,25 @@ class Broadcast(Rule):
         return shared_first.reshape(-1, math.prod(self.shape))
 
 
+class PerChannel(Broadcast):
+    """One number for each channel, in dimension 1. Rows are ``(rows, positions, channels)``."""
+
+    def __init__(
+        self, node: Any, slot: int, other: Callable[[Saved], Tensor] | None = None
+    ) -> None:
+        super().__init__(node, slot, other)
+        self.shared = [0, *range(2, len(self.output_shape))]
+
+    def plain_rows(self, delta: Tensor) -> Tensor:
+        return delta
+
+    def gradients(self, inputs: Tensor | None, delta: Tensor) -> Tensor:
+        return (delta if inputs is None else delta * inputs).sum((1, 2))
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor[..., None].flatten(2).mT
+
+
 def _times(factor: float, tensor: Tensor) -> Tensor:
     return tensor if factor == 1 else factor * tensor
 
@@ -176,13 +205,13 @@ def _by_position(images: Tensor, groups: int) -> Tensor:
 
 
 def _patches(
-    images: Tensor, node: Any, kernel: tuple[int, ...], positions: tuple[int, ...] | None = None
+    images: Tensor, saved: Saved, kernel: tuple[int, ...], positions: tuple[int, ...] | None = None
 ) -> Tensor:
     """``(images, positions, groups, kernel × channels)``. Channels go last: that copies fastest."""
-    padding = [side for size in reversed(node._saved_padding) for side in (size, size)]
+    padding = [side for size in reversed(saved.padding) for side in (size, size)]
     windows = F.pad(images, padding).movedim(1, -1).contiguous()
-    windows = windows.unflatten(-1, (node._saved_groups, -1))
-    geometry = zip(kernel, node._saved_stride, node._saved_dilation, strict=True)
+    windows = windows.unflatten(-1, (saved.groups, -1))
+    geometry = zip(kernel, saved.stride, saved.dilation, strict=True)
     for dim, (size, stride, dilation) in enumerate(geometry, start=1):
         windows = windows.unfold(dim, dilation * (size - 1) + 1, stride)[..., ::dilation]
         if positions:
@@ -199,29 +228,21 @@ def _standardized(rows: Tensor, inverse_std: Tensor) -> Tensor:
     )
 
 
-def _row_normalized(node: Any) -> Tensor:
-    x, inverse_std = node._saved_input, node._saved_result2
+def _row_normalized(saved: Saved) -> Tensor:
+    x, inverse_std = saved.input, saved.result2
     return _standardized(x.reshape(inverse_std.numel(), -1), inverse_std).reshape(x.shape)
 
 
-def _batch_normalized(node: Any) -> Tensor:
-    statistics = node._saved_running_mean, node._saved_running_var
-    if node._saved_training:
+def _batch_normalized(saved: Saved) -> Tensor:
+    statistics = saved.running_mean, saved.running_var
+    if saved.training:
         statistics = None, None
-    epsilon = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
-    return F.batch_norm(node._saved_input, *statistics, training=node._saved_training, eps=epsilon)
+    epsilon = saved.eps if hasattr(saved, "eps") else saved.epsilon
+    return F.batch_norm(saved.input, *statistics, training=saved.training, eps=epsilon)
 
 
 def _convolution(node: Any, slot: int) -> Rule:
     return (TransposedConvolution if node._saved_transposed else Convolution)(node, slot)
-
-
-def _per_channel(other: Callable[[Any], Tensor] | None = None) -> Callable[[Any, int], Rule]:
-    return lambda node, slot: Broadcast(node, slot, other, per_channel=True)
-
-
-def _times_saved(other: Callable[[Any], Tensor]) -> Callable[[Any, int], Rule]:
-    return lambda node, slot: Broadcast(node, slot, other)
 
 
 RULES: dict[tuple[str, int], Callable[[Any, int], Rule]] = {
@@ -229,21 +250,21 @@ RULES: dict[tuple[str, int], Callable[[Any, int], Rule]] = {
     ("AddmmBackward0", 2): Matmul,
     ("MmBackward0", 1): Matmul,
     ("ConvolutionBackward0", 1): _convolution,
-    ("ConvolutionBackward0", 2): _per_channel(),
+    ("ConvolutionBackward0", 2): PerChannel,
     ("EmbeddingBackward0", 0): Lookup,
-    ("NativeBatchNormBackward0", 1): _per_channel(_batch_normalized),
-    ("NativeBatchNormBackward0", 2): _per_channel(),
-    ("CudnnBatchNormBackward0", 1): _per_channel(_batch_normalized),
-    ("CudnnBatchNormBackward0", 2): _per_channel(),
-    ("NativeGroupNormBackward0", 1): _per_channel(_row_normalized),
-    ("NativeGroupNormBackward0", 2): _per_channel(),
-    ("NativeLayerNormBackward0", 1): _times_saved(_row_normalized),
+    ("NativeBatchNormBackward0", 1): partial(PerChannel, other=_batch_normalized),
+    ("NativeBatchNormBackward0", 2): PerChannel,
+    ("CudnnBatchNormBackward0", 1): partial(PerChannel, other=_batch_normalized),
+    ("CudnnBatchNormBackward0", 2): PerChannel,
+    ("NativeGroupNormBackward0", 1): partial(PerChannel, other=_row_normalized),
+    ("NativeGroupNormBackward0", 2): PerChannel,
+    ("NativeLayerNormBackward0", 1): partial(Broadcast, other=_row_normalized),
     ("NativeLayerNormBackward0", 2): Broadcast,
     ("AddBackward0", 0): Broadcast,
     ("AddBackward0", 1): lambda node, slot: Broadcast(node, slot, factor=node._saved_alpha),
-    ("MulBackward0", 0): _times_saved(lambda node: node._saved_other),
-    ("MulBackward0", 1): _times_saved(lambda node: node._saved_self),
-    ("PreluKernelBackward0", 1): _times_saved(lambda node: node._saved_self.clamp(max=0)),
+    ("MulBackward0", 0): partial(Broadcast, other=lambda saved: saved.other),
+    ("MulBackward0", 1): partial(Broadcast, other=lambda saved: saved.self),
+    ("PreluKernelBackward0", 1): partial(Broadcast, other=lambda saved: saved.self.clamp(max=0)),
     ("ExpandBackward0", 0): Broadcast,
 }
 """The rule for an operation's name and the operand's place among its inputs."""

@@ -1,52 +1,19 @@
 """The curvature of a sample of batches: what an estimator consumes."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.batches import examples_in, prepared
 from lightning_marglik.curvature.linearization import Linearization
-from lightning_marglik.curvature.sites import SiteFinder
-from lightning_marglik.curvature.survey import is_live, survey
+from lightning_marglik.curvature.passes import Passes, Sample
+from lightning_marglik.curvature.survey import Survey, is_live
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective, Term
-from lightning_marglik.ranks import Ranks
 
 K = TypeVar("K", bound=Hashable)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """This rank's batches, and the setting that they come from.
-
-    Attributes:
-        n_data: The size of the whole data set, or ``None`` if the batches are all of it.
-        seed: For everything random in an estimate. The same on every rank.
-        tick: Called after each batch of each pass, to show progress.
-    """
-
-    batches: Sequence[Any]
-    ranks: Ranks
-    n_data: int | None = None
-    seed: int = 0
-    tick: Callable[[], object] = field(default=lambda: None)
-
-    def terms(self, objective: Objective) -> Iterator[list[Term]]:
-        """Run the model on this rank's batches. Every pass gives the same outputs."""
-        device = objective.device
-        for index, stored in enumerate(self.batches):
-            seed = self.seed + index * self.ranks.size + self.ranks.index
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            with torch.enable_grad():
-                terms = objective.terms(prepared(stored, objective.model))
-            yield terms
-            del terms  # Let this batch's graph go before the next one is built.
-            self.tick()
 
 
 class Curvature:
@@ -55,24 +22,30 @@ class Curvature:
     Attributes:
         weights: The weights that the outputs depend on, by name.
         hyperparameters: The tensors in which an estimator owes the gradient, by name.
-        survey: The sample's size and fit.
         ranks: Each holds a part of the sample.
     """
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
         self.objective, self.sample, self.ranks = objective, sample, sample.ranks
-        sizes = [examples_in(batch) for batch in sample.batches]
-        self.survey = survey(
-            sample.terms(objective), sizes, objective, weights, sample.n_data, self.ranks
-        )
-        self.weights = {name: weights[name] for name in self.survey.used}
+        self.passes = Passes(objective, weights, sample)
+        first = self.ranks.gather((len(self.passes.first()), self.passes.surveyor.used))
+        self._has_one_term = all(terms == 1 for terms, _ in first)
+        uses_all = any(len(used) == len(weights) for _, used in first if used)
+        self.weights = {name: weights[name] for name in (weights if uses_all else self.survey.used)}
         if not self.weights:
             raise SetupError(
                 f"The output depends on none of the trainable weights {list(weights)}. "
                 "Check `subset`, and that `marglik_step` does not detach its output."
             )
         self.hyperparameters = {name: h.value for name, h in objective.hyperparameters.items()}
-        self._finders = [SiteFinder() for _ in self.survey.scales]
+
+    @cached_property
+    def survey(self) -> Survey:
+        """The sample's size and fit. It costs a forward pass, unless a pass has come before.
+
+        Every rank must ask for it at the same point.
+        """
+        return self.passes.survey()
 
     @property
     def n_weights(self) -> int:
@@ -85,22 +58,35 @@ class Curvature:
 
     def first_batch(self, kind: str) -> list[Linearization]:
         """Linearise this rank's first batch, if it has one, to look at the network."""
-        terms = next(self.sample.terms(self.objective), None)
-        return list(self._linearize(terms, kind, self._sign_stream())) if terms else []
+        terms = self.passes.first()
+        return list(self._linearize(terms, [1.0] * len(terms), kind, self._sign_stream()))
 
     def batches(self, kind: str) -> Iterator[Linearization]:
         """Linearise each term on each of this rank's batches. Every pass gives the same."""
+        return self._batches(kind, self.survey.scales)
+
+    def unscaled_batches(self, kind: str) -> Iterator[Linearization]:
+        """Like :meth:`batches`, for ``G / self.scale``. That needs no survey before the pass."""
+        return self._batches(kind, [1.0]) if self._has_one_term else self.batches(kind)
+
+    @property
+    def scale(self) -> float:
+        """What the sum over :meth:`unscaled_batches` lacks."""
+        return self.survey.scales[0] if self._has_one_term else 1.0
+
+    def _batches(self, kind: str, scales: list[float]) -> Iterator[Linearization]:
         draw = self._sign_stream()
-        for terms in self.sample.terms(self.objective):
-            yield from self._linearize(terms, kind, draw)
-            del terms
+        for terms in self.passes:
+            yield from self._linearize(terms, scales, kind, draw)
+            del terms  # Let this batch's graph go before the next one is built.
 
     def _linearize(
-        self, terms: list[Term], kind: str, draw: Callable[[Tensor], Tensor]
+        self, terms: list[Term], scales: list[float], kind: str, draw: Callable[[Tensor], Tensor]
     ) -> Iterator[Linearization]:
-        for term, scale, finder in zip(terms, self.survey.scales, self._finders, strict=True):
+        for index, (term, scale) in enumerate(zip(terms, scales, strict=True)):
             if is_live(term):
                 signs = draw(term.output) if kind == "fisher" else None
+                finder = self.sample.finders[index]
                 yield Linearization(term, scale, self.weights, kind, signs, finder)
 
     def _sign_stream(self) -> Callable[[Tensor], Tensor]:
@@ -114,6 +100,7 @@ class Curvature:
         for part in parts:
             for key, value in part.items():
                 totals[key] = totals[key].add_(value) if key in totals else value.clone()
+            del part  # It is as large as the totals.
         return self.ranks.sum_each(totals)
 
     def hypergradient(self, parts: Iterable[Tensor]) -> dict[str, Tensor]:

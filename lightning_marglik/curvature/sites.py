@@ -1,7 +1,9 @@
 """Find the operations at which each weight meets the examples."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from lightning_marglik.curvature.graph import Consumer, Graph
 from lightning_marglik.curvature.ownership import Ownership, measure, sketch
-from lightning_marglik.curvature.rules import RULES, Broadcast, Rule
+from lightning_marglik.curvature.rules import RULES, Broadcast, Matmul, Rule
 
 Path = tuple[tuple[Any, int], ...]
 """Operations between a weight and a site, each with the result that leads on."""
@@ -63,22 +65,42 @@ class Site:
         """The gradient of the operation's output, as ``(examples, rows, ...)``."""
         return self.ownership.sort(self.rule.rows(delta))
 
-    def summed(self, delta: Tensor) -> Tensor | None:
-        """Each example's gradient, if a sum over the output's other dimensions gives it."""
+    @property
+    def is_summable(self) -> bool:
+        """Whether a sum over the output's other dimensions gives each example's gradient."""
         rule, ownership = self.rule, self.ownership
         in_order = ownership.index is None and not ownership.interleaved
-        in_order = in_order and delta.shape[:1] == (ownership.examples,)
-        if not (isinstance(rule, Broadcast) and rule.shared[:1] == [0] and in_order):
-            return None
-        products = delta * rule.other(rule.node) if rule.other else delta
+        return (
+            isinstance(rule, Broadcast)
+            and in_order
+            and rule.shared[:1] == [0]
+            and rule.output_shape[0] == ownership.examples
+        )
+
+    def summed(self, delta: Tensor) -> Tensor:
+        """Each example's gradient, if it :attr:`is_summable`."""
+        rule: Any = self.rule
+        products = delta * rule.other(rule.saved) if rule.other else delta
         sums = products.sum(rule.shared[1:]) if rule.shared[1:] else products
-        return self.to_weight(rule.factor * sums.reshape(len(delta), *rule.shape))
+        sums = sums if rule.factor == 1 else rule.factor * sums
+        return sums.reshape(len(delta), *rule.shape)
 
     def to_weight(self, gradients: Tensor) -> Tensor:
         """Carry a stack of gradients from the operand back to the weight."""
         for node, result in reversed(self.path):
             gradients = _stacked_backward(node, result, gradients)
         return gradients
+
+
+def lone(sites: list[Site] | None) -> Site | None:
+    """A weight's site, if it is used once and whole."""
+    return sites[0] if sites and len(sites) == 1 and sites[0].is_direct else None
+
+
+def plain_linear(sites: list[Site] | None) -> Site | None:
+    """A weight's site, if it is a matrix that meets each example once."""
+    site = lone(sites)
+    return site if site and isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1 else None
 
 
 class SiteFinder:
@@ -106,9 +128,9 @@ class SiteFinder:
         probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
         factors = torch.arange(1, len(output) + 1).to(output).reshape(-1, *[1] * (output.ndim - 1))
 
+        @torch.no_grad()
         def sketches(cotangent: Tensor) -> list[Tensor]:
-            found = deltas(output, [rule.node for rule in rules], cotangent)
-            return [sketch(rule.rows(found[rule.node])) for rule in rules]
+            return sweep(output, cotangent, [(r.node, partial(_sketch, r)) for r in rules])
 
         pairs = zip(sketches(probe), sketches(probe * factors), strict=True)
         found = [measure(plain, numbered, len(output)) for plain, numbered in pairs]
@@ -117,14 +139,34 @@ class SiteFinder:
         return found
 
 
-def deltas(
-    output: Tensor, nodes: list[Node], cotangent: Tensor, create_graph: bool = False
-) -> dict[Node, Tensor]:
-    """The gradient at each node's output, by one backward pass that skips the weights."""
-    nodes = list(dict.fromkeys(nodes))
-    edges = [GradientEdge(node, 0) for node in nodes]
-    found = torch.autograd.grad(output, edges, cotangent, True, create_graph) if nodes else ()
-    return dict(zip(nodes, found, strict=True))
+def sweep(
+    output: Tensor, cotangent: Tensor, readers: Sequence[tuple[Node, Callable[[Tensor], Tensor]]]
+) -> list[Tensor]:
+    """What each reader makes of the gradient at its node's output.
+
+    It is one backward pass, which skips the weights. A gradient is read as the pass reaches it,
+    so that only the readings stay in memory.
+    """
+    if not readers:
+        return []
+    edges = [GradientEdge(node, 0) for node, _ in readers]
+    if torch.is_grad_enabled():  # The record of the pass holds every gradient anyway.
+        deltas = torch.autograd.grad(output, edges, cotangent, create_graph=True)
+        return [read(delta) for (_, read), delta in zip(readers, deltas, strict=True)]
+    readings: dict[int, Tensor] = {}
+
+    def note(index: int, deltas: tuple[Tensor, ...]) -> None:
+        readings[index] = readers[index][1](deltas[0])
+
+    with ExitStack() as hooks:
+        for index, (node, _) in enumerate(readers):
+            hooks.enter_context(node.register_prehook(partial(note, index)))
+        torch.autograd.backward(output, cotangent, retain_graph=True, inputs=edges)
+    return [readings[index] for index in range(len(readers))]
+
+
+def _sketch(rule: Rule, delta: Tensor) -> Tensor:
+    return sketch(rule.plain_rows(delta))
 
 
 def _follow(

@@ -1,6 +1,6 @@
 """What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,59 +41,68 @@ class Survey:
     terms: list[list[Term]]
 
 
-def survey(
-    passes: Iterable[list[Term]],
-    examples_per_batch: list[int | None],
-    objective: Objective,
-    weights: Mapping[str, Tensor],
-    n_data: int | None,
-    ranks: Ranks,
-) -> Survey:
-    """Sum up the terms of each batch. With no ``n_data``, the sample is the whole data set."""
-    sizes, used, inner = [], set(), set()
-    sums: list[Tensor] = []
-    kept: list[list[Term]] = []
-    for terms in passes:
-        graph = Graph(part for term in terms for part in _tensors(term))
-        used |= {name for name, weight in weights.items() if weight in graph}
-        inner |= {name for name, h in objective.hyperparameters.items() if h.value in graph}
-        sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
-        with torch.no_grad():
-            sums.append(
-                torch.stack(
-                    [_sums(term, objective, examples_per_batch[len(sums)]) for term in terms]
-                )
-                .cpu()
-                .double()
-            )
-        if objective.hyperparameters or not kept:
-            kept.append([_detached(term) for term in terms])
-        del terms, graph
+class Surveyor:
+    """Takes note of one batch after another. Its length is how many it has seen.
 
-    shares = ranks.gather((sums, sizes, used, inner, [t.n_data for t in kept[0]] if kept else []))
-    all_sums, all_sizes, all_used, all_inner, all_declared = zip(*shares, strict=True)
-    examples, counts, masses, fits = _total([batch for rank in all_sums for batch in rank]).T
-    sets = [
-        int(own or n_data or seen)
-        for own, seen in zip(max(all_declared, key=len), examples, strict=True)
-    ]
-    n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
-    scales = torch.where(masses > 0, n_observations / masses, 0) / objective.temperature
-    if not (scales @ fits).isfinite():
-        raise NonFiniteError("The log likelihood of the sampled batches is not finite.")
-    if n_observations == 0:
-        raise NonFiniteError("The sampled batches hold no observation.")
-    return Survey(
-        n_data=max(sets),
-        n_examples=int(examples[sets.index(max(sets))]),
-        n_observations=n_observations.item(),
-        scales=scales.tolist(),
-        sizes=list(all_sizes),
-        log_likelihood=(scales @ fits).item(),
-        used=[name for name in weights if any(name in rank for rank in all_used)],
-        inner=set().union(*all_inner),
-        terms=_joined(kept),
-    )
+    Attributes:
+        used: The weights that their outputs depend on.
+    """
+
+    def __init__(self, objective: Objective, weights: Mapping[str, Tensor]) -> None:
+        self._objective, self._weights = objective, weights
+        self.used: set[str] = set()
+        self._inner: set[str] = set()
+        self._sums: list[Tensor] = []
+        self._sizes: list[tuple[int, int]] = []
+        self._kept: list[list[Term]] = []
+
+    def __len__(self) -> int:
+        return len(self._sums)
+
+    @torch.no_grad()
+    def add(self, terms: list[Term], examples: int | None) -> None:
+        """Note the terms of a batch that has this many ``examples``."""
+        objective, tuned = self._objective, self._objective.hyperparameters
+        if tuned or len(self.used) < len(self._weights):
+            with torch.enable_grad():
+                graph = Graph(part for term in terms for part in _tensors(term))
+            self.used |= {name for name, weight in self._weights.items() if weight in graph}
+            self._inner |= {name for name, h in tuned.items() if h.value in graph}
+        self._sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
+        self._sums.append(torch.stack([_sums(term, objective, examples) for term in terms]))
+        _require_same_terms([self._sums[0], self._sums[-1]])
+        if tuned or not self._kept:
+            self._kept.append([_detached(term) for term in terms])
+
+    def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
+        """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
+        own_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
+        own_sums = [batch.cpu().double() for batch in self._sums]
+        shares = ranks.gather((own_sums, self._sizes, self.used, self._inner, own_sizes))
+        all_sums, sizes, used, inner, all_sizes = zip(*shares, strict=True)
+        if not (sums := [batch for rank in all_sums for batch in rank]):
+            raise SetupError("There are no batches to estimate the evidence from.")
+        _require_same_terms(sums)
+        examples, counts, masses, fits = torch.stack(sums).sum(0).T
+        pairs = zip(max(all_sizes, key=len), examples, strict=True)
+        sets = [int(own or n_data or seen) for own, seen in pairs]
+        n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
+        scales = torch.where(masses > 0, n_observations / masses, 0) / self._objective.temperature
+        if not (scales @ fits).isfinite():
+            raise NonFiniteError("The log likelihood of the sampled batches is not finite.")
+        if n_observations == 0:
+            raise NonFiniteError("The sampled batches hold no observation.")
+        return Survey(
+            n_data=max(sets),
+            n_examples=int(examples[sets.index(max(sets))]),
+            n_observations=n_observations.item(),
+            scales=scales.tolist(),
+            sizes=list(sizes),
+            log_likelihood=(scales @ fits).item(),
+            used=[name for name in self._weights if any(name in rank for rank in used)],
+            inner=set().union(*inner),
+            terms=_joined(self._kept),
+        )
 
 
 def is_live(term: Term) -> bool:
@@ -145,12 +154,9 @@ def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
     return torch.stack([output.new_tensor(examples), count, mass, term.log_likelihood()])
 
 
-def _total(sums: list[Tensor]) -> Tensor:
-    if not sums:
-        raise SetupError("There are no batches to estimate the evidence from.")
+def _require_same_terms(sums: list[Tensor]) -> None:
     if len({len(batch) for batch in sums}) > 1:
         raise SetupError(
             "`marglik_step` must return the same terms, in the same order, for every batch. "
             "Give a term that is absent from a batch an empty output."
         )
-    return torch.stack(sums).sum(0)

@@ -38,7 +38,9 @@ def _convolution(saved: Saved, x: Tensor | None, weight: Tensor | None, bias: An
     if weight is not None or bias is not None:
         weight = torch.zeros_like(saved.weight) if weight is None else weight
         own = torch.convolution(saved.input, weight, bias, *geometry, saved.groups)
-    passed = None if x is None else torch.convolution(x, saved.weight, None, *geometry, saved.groups)
+    passed = (
+        None if x is None else torch.convolution(x, saved.weight, None, *geometry, saved.groups)
+    )
     return _sum(own, passed)
 
 

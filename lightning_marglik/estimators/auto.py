@@ -1,8 +1,6 @@
 """The default: the most accurate estimator that the problem's size allows."""
 
-import copy
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.errors import SetupError
@@ -35,15 +33,8 @@ class Auto(LogDetEstimator):
     """
 
     precise: bool = False
-    _ratios: dict[str, Any] | None = field(default=None, init=False, repr=False)
 
     curvatures = ("ggn",)
-
-    def remembering(self, ratios: dict[str, Any]) -> "Auto":
-        """A copy that keeps its calibration in ``ratios``, from one estimate to the next."""
-        own = copy.copy(self)
-        own._ratios = ratios
-        return own
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         return self.resolve(curvature).estimate(curvature, precision)
@@ -58,8 +49,7 @@ class Auto(LogDetEstimator):
             return CappedKFAC(curvature="fisher", max_memory=memory)
         if self.precise:
             return SLQ(max_memory=memory)
-        ratios = {} if self._ratios is None else self._ratios
-        return Calibrated(curvature="fisher", ratios=ratios, max_memory=memory)
+        return Calibrated(curvature="fisher", max_memory=memory)
 
 
 class CappedKFAC(KFAC):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import AdditiveEstimator, LogDet, LogDetEstimator, Statistics
-from lightning_marglik.estimators.kfac import spectrum
+from lightning_marglik.estimators.factors import spectrum
 from lightning_marglik.priors import Precision
 
 _INSTEAD = "Use `KFAC()` or `Diagonal()`, which take any network."
@@ -80,6 +80,7 @@ class BackPACK(LogDetEstimator):
                 module.inplace = False
         weights = {name: copies[id(weight)] for name, weight in curvature.weights.items()}
         calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=4 * len(curvature.survey.scales))
+        curvature.passes.forget()
         with network.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
             yield _OnCopy(
                 curvature=self.curvature,

@@ -1,7 +1,9 @@
 """The contract between the evidence and a log-determinant estimator."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -88,6 +90,13 @@ class LogDetEstimator(ABC):
         """The estimator that does the work, on a sample ``growth`` times this large."""
         return self
 
+    def remembering(self, memory: dict[str, Any]) -> "LogDetEstimator":
+        """The estimator for one of a run's updates.
+
+        It may keep plain values in ``memory``, which checkpoints hold, for the next update.
+        """
+        return self
+
     def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
         """Say how each weight is treated, or refuse a sample ``growth`` times this large."""
         return dict.fromkeys(curvature.weights, "covered")
@@ -126,12 +135,17 @@ class AdditiveEstimator(LogDetEstimator):
 
     def totals(self, curvature: Curvature) -> Statistics:
         """The sums over all batches and ranks."""
-        totals = curvature.total(map(self.statistics, curvature.batches(self.curvature)))
+        return self._sum(curvature, curvature.batches(self.curvature))
+
+    def _sum(self, curvature: Curvature, batches: Iterable[Linearization]) -> Statistics:
+        totals = curvature.total(map(self.statistics, batches))
         require_finite(*totals.values())
         return totals
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        totals = self.totals(curvature)
+        # A multiple of G is a fraction of Λ, so the scale may be found during the pass.
+        batches = partial(curvature.unscaled_batches, self.curvature)
+        totals, scale = self._sum(curvature, batches()), curvature.scale
         values = precision.values.clone().requires_grad_()
         tracked = {
             k: v.requires_grad_()
@@ -139,15 +153,13 @@ class AdditiveEstimator(LogDetEstimator):
             if curvature.hyperparameters and self.moves(k)
         }
         with torch.enable_grad():
-            value = self.log_det(totals, replace(precision, values=values))
+            value = self.log_det(totals, replace(precision, values=values / scale))
         slope, *slopes = torch.autograd.grad(
             value, [values, *tracked.values()], materialize_grads=True
         )
         # The chain rule, batch by batch: a second pass differentiates each batch's share.
         cotangents = dict(zip(tracked, slopes, strict=True))
-        gradient = curvature.hypergradient(
-            inner(self.statistics(batch), cotangents) for batch in curvature.batches(self.curvature)
-        )
+        gradient = curvature.hypergradient(inner(self.statistics(b), cotangents) for b in batches())
         return LogDet(value.item(), -slope * precision.values, gradient)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_marglik.curvature import Curvature
@@ -12,7 +12,7 @@ from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.priors import Precision
 
-_MOST_USES, _MOST_DRIFT = 8, 2.5
+_MOST_USES, _MOST_DRIFT = 9, 30
 
 
 @dataclass(kw_only=True)
@@ -20,7 +20,7 @@ class Calibrated(KFAC):
     """K-FAC, corrected by its ratio to a quick SLQ estimate.
 
     K-FAC counts two or more times too many effective parameters, but the ratio changes slowly.
-    It is measured again after 8 uses, or when a precision has moved by a factor of 2.5.
+    It is measured again after 9 uses, or when a precision has moved by a factor of 30.
 
     A classifier without normalisation layers gets half of the correction, on a log scale. The
     true evidence is best for the average over the posterior. The single network that training
@@ -30,11 +30,14 @@ class Calibrated(KFAC):
         ratios: The latest measurement, in plain values. An estimate updates it in place.
     """
 
-    ratios: dict[str, Any]
+    ratios: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"KFAC({self.curvature}) calibrated by SLQ"
+
+    def remembering(self, memory: dict[str, Any]) -> "Calibrated":
+        return replace(self, ratios=memory)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         rough, ratios = super().estimate(curvature, precision), self.ratios
@@ -69,7 +72,7 @@ class Calibrated(KFAC):
     def _measure(self, curvature: Curvature, precision: Precision, rough: LogDet) -> int:
         values_only = copy.copy(curvature)
         values_only.hyperparameters = {}
-        quick = SLQ(probes=1, tolerance=0.45, max_steps=32, max_memory=self.max_memory)
+        quick = SLQ(probes=1, tolerance=0.9, max_steps=24, max_memory=self.max_memory)
         accurate = quick.estimate(values_only, precision)
         counts = accurate.effective_parameters, rough.effective_parameters
         # One probe says little about a group of a few parameters, which gets the overall ratio.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.curvature.sites import plain_linear
 from lightning_marglik.estimators.base import (
     LogDet,
     LogDetEstimator,
@@ -67,8 +68,8 @@ def row_length(curvature: Curvature) -> int:
     """How many numbers describe one row of ``M`` in example space."""
     lengths = {name: weight.numel() for name, weight in curvature.weights.items()}
     for batch in curvature.first_batch("fisher"):
-        column = next(batch.columns())
-        lengths |= {n: sum(batch.weights[n].shape) for n in batch.sites if column.outer_product(n)}
+        linear = [name for name, sites in batch.sites.items() if plain_linear(sites)]
+        lengths |= {name: sum(batch.weights[name].shape) for name in linear}
     return max(curvature.ranks.gather(sum(lengths.values())))
 
 

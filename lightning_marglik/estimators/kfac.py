@@ -1,6 +1,7 @@
 """Kronecker-factored blocks (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,13 @@ from lightning_marglik.estimators.base import (
     LogDetEstimator,
     Statistics,
     add_to,
+)
+from lightning_marglik.estimators.factors import (
+    packed_gram,
+    rescale_last,
+    spectrum,
+    unpacked,
+    with_bias,
 )
 from lightning_marglik.priors import Precision
 
@@ -93,7 +101,7 @@ class KFAC(LogDetEstimator):
             layers=layers,
             others=others,
             max_factor=self.max_factor,
-            inputs_move=bool(curvature.survey.inner),
+            inputs_move=bool(curvature.hyperparameters and curvature.survey.inner),
         )
 
 
@@ -107,10 +115,7 @@ class Layer(NamedTuple):
 
 @dataclass(kw_only=True)
 class Blocks(AdditiveEstimator):
-    """K-FAC once each weight's kind of block is chosen.
-
-    A factor is ``(groups, side, side)``, or ``(groups, side)`` if it is diagonal.
-    """
+    """K-FAC once each weight's kind of block is chosen."""
 
     layers: dict[str, Layer]
     others: list[str]
@@ -125,28 +130,32 @@ class Blocks(AdditiveEstimator):
         sites = {name: factored_sites(batch, name) for name in self.layers if name in batch.sites}
         uses = [(name, site) for name, own in sites.items() for site in own]
         reached: Statistics = {}  # Above zero for what counts in an input factor. Padding does not.
-        for column in batch.columns():
-            add_to(
-                reached,
-                "examples",
-                column.cotangent.detach().reshape(batch.shape[0], -1).abs().sum(1),
-            )
-            for name, site in uses:
-                delta = column.delta(site)
-                add_to(sums, (name, "outputs"), self._factor(delta, site))
-                if _has_positions(site, delta, len(sites[name])):
-                    add_to(reached, site, delta.detach().flatten(2).abs().sum(2))
-            for name in self.others:
-                if name in batch.sites:
-                    add_to(sums, (name, "own"), _own_block(column, name, batch.weights[name]))
+
+        def add_outputs(name: str, site: Site, delta: Tensor) -> None:
+            add_to(sums, (name, "outputs"), self._factor(delta, site))
+            if _has_positions(site, delta, len(sites[name])):
+                add_to(reached, site, delta.detach().flatten(2).abs().sum(2))
+
+        others = [name for name in self.others if name in batch.sites]
+        for column in batch.columns(others, {s: partial(add_outputs, n, s) for n, s in uses}):
+            sizes = column.cotangent.detach().reshape(batch.shape[0], -1).abs().sum(1)
+            add_to(reached, "examples", sizes)
+            for name in others:
+                add_to(sums, (name, "own"), _own_block(column, name, batch.weights[name]))
         if torch.is_grad_enabled() and not self.inputs_move:
             return sums
         examples = None if reached["examples"].all() else reached["examples"][:, None]
         for name, site in uses:
-            factor, rows = self._input_factor(site, reached.get(site, examples), self.layers[name])
-            add_to(sums, (name, "inputs"), factor)
-            add_to(sums, (name, "rows"), rows)
+            self._add_inputs(sums, name, site, reached.get(site, examples))
         return sums
+
+    def factors(self, statistics: Statistics, name: str) -> tuple[Tensor, Tensor]:
+        """A layer's ``mean(a aᵀ)`` and ``Σ δ δᵀ``, from the sums over all batches."""
+        layer, rows = self.layers[name], statistics[name, "rows"]
+        inputs = unpacked(statistics[name, "inputs"], layer.sides[0] - bool(layer.bias))
+        if layer.bias:
+            inputs = with_bias(inputs, statistics[name, "total"], rows)
+        return inputs / rows.clamp(min=1), unpacked(statistics[name, "outputs"], layer.sides[-1])
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
         parts = []
@@ -154,37 +163,36 @@ class Blocks(AdditiveEstimator):
             block = statistics[name, "own"]
             parts.append((spectrum(block) / precision[name]).log1p().sum())
         for name, layer in self.layers.items():
-            inputs = statistics[name, "inputs"] / statistics[name, "rows"].clamp(min=1)
+            inputs, outputs = self.factors(statistics, name)
             if layer.bias and not precision.is_shared(name, layer.bias):
                 inputs = rescale_last(inputs, precision[name] / precision[layer.bias])
-            outputs = spectrum(statistics[name, "outputs"]) / precision[name]
+            outputs = spectrum(outputs) / precision[name]
             parts.append((outputs[:, :, None] * spectrum(inputs)[:, None]).log1p().sum())
         return torch.stack(parts).sum()
 
     def _factor(self, rows: Tensor, site: Site) -> Tensor:
         groups = rows.shape[-2] if isinstance(site.rule, Product) else 1
         rows = rows.reshape(-1, groups, rows.shape[-1]).transpose(0, 1)
-        return _gram(rows) if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
+        return packed_gram(rows) if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
 
-    def _input_factor(
-        self, site: Site, reached: Tensor | None, layer: Layer
-    ) -> tuple[Tensor, Tensor]:
-        """``Σ a aᵀ`` over the rows that were reached, or over all, and how many there are."""
+    def _add_inputs(self, sums: Statistics, name: str, site: Site, reached: Tensor | None) -> None:
+        """Add ``Σ a aᵀ``, ``Σ a`` and their count, over the rows that were reached or over all."""
         if reached is not None and isinstance(site.rule, Lookup):
             live = (reached > 0).to(reached).flatten()
             counts = live.new_zeros(site.rule.shape[0]).index_add(0, site.inputs().flatten(), live)
-            return counts[None], live.sum()
-        sums: Statistics = {}
+            add_to(sums, (name, "inputs"), counts[None])
+            add_to(sums, (name, "rows"), live.sum())
+            return
         for part in site.parts():
             inputs = site.inputs(part)
             live = inputs.new_ones(*inputs.shape[:3], 1, 1)
             if reached is not None:
                 live = live * (reached[part] > 0)[..., None, None, None]
                 inputs = inputs * live
-            add_to(sums, "factor", self._factor(inputs, site))
-            add_to(sums, "total", inputs.flatten(0, 2).sum(0))
-            add_to(sums, "rows", live.sum())
-        return _with_bias(**sums) if layer.bias else sums["factor"], sums["rows"]
+            add_to(sums, (name, "inputs"), self._factor(inputs, site))
+            add_to(sums, (name, "rows"), live.sum())
+            if self.layers[name].bias:
+                add_to(sums, (name, "total"), inputs.flatten(0, 2).sum(0))
 
 
 def _layer(batch: Linearization, name: str) -> Layer | None:
@@ -229,41 +237,8 @@ def _has_positions(site: Site, delta: Tensor, uses: int) -> bool:
     return not isinstance(site.rule, Convolution) and delta.shape[1] * uses > 1
 
 
-def _gram(rows: Tensor) -> Tensor:
-    """``rowsᵀ rows``. A large one is built from halves, which spares the mirrored quarter."""
-    if rows.shape[-1] < 256 or rows.shape[-2] < 256:
-        return rows.mT @ rows
-    left, right = rows.chunk(2, -1)
-    cross = left.mT @ right
-    return torch.cat(
-        [torch.cat([_gram(left), cross], -1), torch.cat([cross.mT, _gram(right)], -1)], -2
-    )
-
-
-def _with_bias(factor: Tensor, total: Tensor, rows: Tensor) -> Tensor:
-    """The factor after one more input, which is always 1."""
-    edge = torch.cat([total, rows.expand(len(total), 1)], 1)
-    if factor.ndim == 2:
-        return torch.cat([factor, edge[:, -1:]], 1)
-    return torch.cat([torch.cat([factor, total[:, :, None]], 2), edge[:, None]], 1)
-
-
 def _own_block(column: Column, name: str, weight: Tensor) -> Tensor:
     if weight.numel() > _FULL_BLOCK:
         return column.squares(name).reshape(1, -1)
     gradients = column.gradients(name).reshape(-1, weight.numel())
     return (gradients.T @ gradients)[None]
-
-
-def rescale_last(factor: Tensor, ratio: Tensor) -> Tensor:
-    """Scale a factor's last input by ``√ratio``."""
-    scale = torch.cat([factor.new_ones(factor.shape[-1] - 1), ratio.reshape(1).to(factor)])
-    return factor * scale if factor.ndim == 2 else factor * torch.outer(scale, scale).sqrt()
-
-
-def spectrum(factor: Tensor) -> Tensor:
-    """The eigenvalues of a factor, as ``(groups, side)``."""
-    # Unlike eigenvectors, eigenvalues have a stable gradient where they repeat. Rounding errors
-    # below zero are removed from the value only, so that repeated zeros share one slope.
-    values = factor if factor.ndim == 2 else torch.linalg.eigvalsh(factor)
-    return values - values.detach().clamp(max=0)

@@ -52,7 +52,8 @@ class SLQ(ProbingEstimator):
             values, vectors, weights = krylov.gauss()
             low_values, _, low_weights = krylov.radau(values, vectors)
             upper, lower = _traces(values, weights), _traces(low_values, low_weights)
-            traces, errors = (upper + lower) / 2, (upper - lower).abs() / 2
+            # The bracket is lopsided, and its middle on a log scale is close long before it shuts.
+            traces, errors = (upper * lower).clamp(min=0).sqrt(), (upper - lower).abs() / 2
             if agree(
                 krylov.steps == limit or krylov.is_exhausted or self.is_resolved(traces, errors)
             ):

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature import Linearization
-from lightning_marglik.curvature.rules import Matmul
-from lightning_marglik.curvature.sites import Site
+from lightning_marglik.curvature.sites import Site, lone, plain_linear
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to, require_finite
 from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
@@ -80,15 +79,12 @@ class _LogDetPlusIdentity(torch.autograd.Function):
 
 def _lone_linear(batch: Linearization) -> Site | None:
     """The site, if the weights are one Linear layer that sees each example once."""
-    uses = [batch.sites.get(name) or [] for name in batch.weights]
-    if len(uses) > 2 or any(len(sites) != 1 for sites in uses):
+    first, *others = (batch.sites.get(name) for name in batch.weights)
+    matrix, biases = plain_linear(first), [lone(sites) for sites in others]
+    if not matrix or len(matrix.path) != 1 or len(biases) > 1:
         return None
-    (matrix,), *biases = uses
-    is_linear = isinstance(matrix.rule, Matmul) and matrix.is_direct and len(matrix.path) == 1
+    node, shape = matrix.rule.node, matrix.rule.shape[1:]
     is_its_bias = all(
-        site.rule.node is matrix.rule.node
-        and not site.path
-        and site.rule.shape == matrix.rule.shape[1:]
-        for (site,) in biases
+        b and not b.path and (b.rule.node, b.rule.shape) == (node, shape) for b in biases
     )
-    return matrix if is_linear and is_its_bias and matrix.inputs().shape[1] == 1 else None
+    return matrix if is_its_bias else None

@@ -14,7 +14,8 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.rules import Lookup
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
-from lightning_marglik.estimators.kfac import factored_sites, rescale_last
+from lightning_marglik.estimators.factors import rescale_last
+from lightning_marglik.estimators.kfac import factored_sites
 from lightning_marglik.estimators.weight_space import WeightSpace
 from lightning_marglik.priors import Precision
 
@@ -66,8 +67,9 @@ def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> l
     blocks = [_own(name, sums[name, "own"], precision) for name in plan.others]
     for name, layer in plan.layers.items():
         ratio = precision[name] / precision[layer.bias or name]
-        inputs = rescale_last(sums[name, "inputs"] / sums[name, "rows"].clamp(min=1), ratio)
-        (left, left_basis), (right, right_basis) = _eigen(sums[name, "outputs"]), _eigen(inputs)
+        inputs, outputs = plan.factors(sums, name)
+        left, left_basis = _eigen(outputs)
+        right, right_basis = _eigen(rescale_last(inputs, ratio))
         blocks.append(
             {
                 "form": "kronecker",

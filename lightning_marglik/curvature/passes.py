@@ -1,0 +1,105 @@
+"""Run the model on a sample's batches, as few times as flat memory allows."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.batches import examples_in, prepared
+from lightning_marglik.curvature.graph import Graph
+from lightning_marglik.curvature.sites import SiteFinder
+from lightning_marglik.curvature.survey import Survey, Surveyor
+from lightning_marglik.objective import Objective, Term
+from lightning_marglik.priors import layer_of
+from lightning_marglik.ranks import Ranks
+
+_FEATURE_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class Sample:
+    """This rank's batches, and the setting that they come from.
+
+    Attributes:
+        n_data: The size of the whole data set, or ``None`` if the batches are all of it.
+        seed: For everything random in an estimate. The same on every rank.
+        tick: Called after each batch of each pass, to show progress.
+        finders: One for each term. Samples of one model may share them.
+    """
+
+    batches: Sequence[Any]
+    ranks: Ranks
+    n_data: int | None = None
+    seed: int = 0
+    tick: Callable[[], object] = field(default=lambda: None)
+    finders: dict[int, SiteFinder] = field(default_factory=lambda: defaultdict(SiteFinder))
+
+    def run(self, objective: Objective, index: int) -> list[Term]:
+        """Run the model on one batch. It gives the same outputs every time."""
+        device, seed = objective.device, self.seed + index * self.ranks.size + self.ranks.index
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        with torch.enable_grad():
+            return objective.terms(prepared(self.batches[index], objective.model))
+
+    def terms(self, objective: Objective) -> Iterator[list[Term]]:
+        """Run the model on each of this rank's batches."""
+        for index in range(len(self.batches)):
+            yield self.run(objective, index)
+            self.tick()
+
+
+class Passes:
+    """Iterates over each batch's terms, and surveys a batch the first time that it runs.
+
+    One batch's graph is alive at a time. The graphs of a single layer hold little but its input
+    features, so they are kept while they fit in 128 MiB, and the layers below run only once.
+    """
+
+    def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
+        self._objective, self._sample = objective, sample
+        self.surveyor = Surveyor(objective, weights)
+        self._room = _FEATURE_BYTES if len(set(map(layer_of, weights))) == 1 else 0
+        self._kept: dict[int, list[Term]] = {}
+        self._latest: dict[int, list[Term]] = {}
+
+    def __iter__(self) -> Iterator[list[Term]]:
+        return self._from(0)
+
+    def first(self) -> list[Term]:
+        """The first batch's terms, if this rank has a batch."""
+        return self._terms(0) if self._sample.batches else []
+
+    def survey(self) -> Survey:
+        """Run the batches that no pass has reached, and sum up all of them, over all ranks."""
+        deque(self._from(len(self.surveyor)), maxlen=0)
+        return self.surveyor.finish(self._sample.n_data, self._sample.ranks)
+
+    def forget(self) -> None:
+        """Let go of the graphs, for a caller that must see the model run."""
+        self._room, self._kept, self._latest = 0, {}, {}
+
+    def _from(self, start: int) -> Iterator[list[Term]]:
+        for index in range(start, len(self._sample.batches)):
+            yield self._terms(index)
+            if index:  # The first batch's graph stays until the next is built, to be looked at.
+                self._latest.clear()
+            self._sample.tick()
+
+    def _terms(self, index: int) -> list[Term]:
+        if terms := self._kept.get(index) or self._latest.get(index):
+            return terms
+        self._latest.clear()
+        self._latest[index] = terms = self._sample.run(self._objective, index)
+        if index == len(self.surveyor):
+            self.surveyor.add(terms, examples_in(self._sample.batches[index]))
+            if self._room > 0:
+                self._room -= Graph(term.output for term in terms).saved_bytes()
+                self._room -= sum(term.output.nbytes + term.target.nbytes for term in terms)
+            if self._room > 0:
+                self._kept[index] = terms
+        return terms

@@ -1,0 +1,57 @@
+"""The symmetric matrices that K-FAC sums, and their spectra.
+
+A factor is ``(groups, side, side)``, or ``(groups, side)`` if it is diagonal. While it is summed
+it is packed: only strips of its lower triangle are computed, which nearly halves time and memory.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_STRIP_ROWS, _MOST_STRIPS = 48, 8
+
+
+def packed_gram(rows: Tensor) -> Tensor:
+    """``rowsᵀ rows`` for each group in ``(groups, rows, side)``, as ``(groups, 1, numbers)``."""
+    strips = [rows[..., own].mT @ rows[..., : own.stop] for own in _strips(rows.shape[-1])]
+    return torch.cat([strip.flatten(1) for strip in strips], 1)[:, None]
+
+
+def unpacked(factor: Tensor, side: int) -> Tensor:
+    """The whole of a packed factor. A diagonal one is whole already."""
+    if factor.ndim == 2:
+        return factor
+    shapes = [(own.stop - own.start, own.stop) for own in _strips(side)]
+    parts = factor[:, 0].split([math.prod(shape) for shape in shapes], 1)
+    strips = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+    lower = torch.cat([F.pad(strip, (0, side - strip.shape[2])) for strip in strips], 1)
+    return lower.tril() + lower.tril(-1).mT
+
+
+def with_bias(factor: Tensor, total: Tensor, rows: Tensor) -> Tensor:
+    """The factor of ``rows`` inputs that sum to ``total``, after one more that is always 1."""
+    edge = torch.cat([total, rows.expand(len(total), 1)], 1)
+    if factor.ndim == 2:
+        return torch.cat([factor, edge[:, -1:]], 1)
+    return torch.cat([torch.cat([factor, total[:, :, None]], 2), edge[:, None]], 1)
+
+
+def rescale_last(factor: Tensor, ratio: Tensor) -> Tensor:
+    """Scale a factor's last input by ``√ratio``."""
+    scale = torch.cat([factor.new_ones(factor.shape[-1] - 1), ratio.reshape(1).to(factor)])
+    return factor * scale if factor.ndim == 2 else factor * torch.outer(scale, scale).sqrt()
+
+
+def spectrum(factor: Tensor) -> Tensor:
+    """The eigenvalues of a factor, as ``(groups, side)``."""
+    # Unlike eigenvectors, eigenvalues have a stable gradient where they repeat. Rounding errors
+    # below zero are removed from the value only, so that repeated zeros share one slope.
+    values = factor if factor.ndim == 2 else torch.linalg.eigvalsh(factor)
+    return values - values.detach().clamp(max=0)
+
+
+def _strips(side: int) -> list[slice]:
+    height = 16 * math.ceil(max(_STRIP_ROWS, side / _MOST_STRIPS) / 16)
+    return [slice(start, min(start + height, side)) for start in range(0, side, height)]
