@@ -23,14 +23,14 @@ PUBLISHED = {
     "yacht": "1.25 ± 0.01",
     "wine": "0.93 ± 0.01",
 }
-EPOCHS = 2500
+EPOCHS, EVERY = 5000, 200
 
 
 def ours(net: nn.Module, x: Tensor, y: Tensor, new: Tensor) -> Normal:
     module, tuner = (
         models.Regressor(net),
         MarginalLikelihoodTuner(
-            likelihood="gaussian", prior="layerwise", n_data=len(x), every_n_epochs=100
+            likelihood="gaussian", prior="tensorwise", n_data=len(x), every_n_epochs=EVERY
         ),
     )
     models.fit(module, [(x, y)], EPOCHS, tuner, batch_size=None)
@@ -54,7 +54,7 @@ def peer(net: nn.Module, x: Tensor, y: Tensor, new: Tensor) -> Normal:
         scheduler_kwargs={"T_max": EPOCHS},
         n_epochs=EPOCHS,
         n_epochs_burnin=EPOCHS // 10,
-        marglik_frequency=100,
+        marglik_frequency=EVERY,
     )
     mean, variance = laplace(new)
     return Normal(mean, (variance[:, 0] + laplace.sigma_noise**2).sqrt())

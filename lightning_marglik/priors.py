@@ -16,7 +16,9 @@ Patterns = str | Sequence[str]
 """Names of parameters or of modules, in which ``*`` stands for any text."""
 
 Grouping = str | Mapping[str, Patterns]
-"""``"scalar"``, ``"layerwise"``, or patterns by group name."""
+"""``"scalar"``, ``"layerwise"``, ``"tensorwise"``, or patterns by group name."""
+
+PRIORS = ("scalar", "layerwise", "tensorwise", "fixed")
 
 
 @dataclass(frozen=True)
@@ -145,17 +147,24 @@ def matching(names: Collection[str], patterns: Patterns) -> list[str]:
     return [name for name in names if name in matched]
 
 
+def unknown_prior(prior: object) -> SetupError:
+    """The error for a ``prior=`` that is none of the choices."""
+    return SetupError(
+        f"`prior` must be one of {PRIORS} or a dict of parameter-name patterns by group name, "
+        f"got {prior!r}."
+    )
+
+
 def group_labels(parameters: Collection[str], grouping: Grouping) -> dict[str, str]:
     """The name of each parameter's group. The first group that matches takes a parameter."""
     if grouping == "scalar":
         return dict.fromkeys(parameters, "")
     if grouping == "layerwise":
         return {name: layer_of(name) for name in parameters}
+    if grouping == "tensorwise":
+        return {name: name for name in parameters}
     if not isinstance(grouping, Mapping):
-        raise SetupError(
-            '`prior` must be "scalar", "layerwise", "fixed" or a dict of parameter-name '
-            f"patterns by group name, got {grouping!r}."
-        )
+        raise unknown_prior(grouping)
     labels: dict[str, str] = {}
     for label, patterns in grouping.items():
         labels = dict.fromkeys(matching(parameters, patterns), label) | labels

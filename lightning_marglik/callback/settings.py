@@ -6,7 +6,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.estimators.probing import require_positive
 from lightning_marglik.likelihoods import Likelihood, as_likelihood
-from lightning_marglik.priors import Grouping, Patterns
+from lightning_marglik.priors import PRIORS, Grouping, Patterns, unknown_prior
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.likelihood is not None:
             as_likelihood(self.likelihood)
-        if isinstance(self.prior, str) and self.prior not in ("scalar", "layerwise", "fixed"):
-            raise SetupError(
-                '`prior` must be "scalar", "layerwise", "fixed" or a dict of parameter-name '
-                f"patterns by group name, got {self.prior!r}."
-            )
+        if isinstance(self.prior, str) and self.prior not in PRIORS:
+            raise unknown_prior(self.prior)
         if self.prior_mean not in ("zero", "initial"):
             raise SetupError(f'`prior_mean` must be "zero" or "initial", got {self.prior_mean!r}.')
         if self.prior_mean == "initial" and self.prior == "fixed":

@@ -46,8 +46,8 @@ class MarginalLikelihoodTuner(Callback):
     Args:
         likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, a ``Likelihood``, or
             ``None`` for the module's only ``Likelihood`` attribute.
-        prior: ``"scalar"``, ``"layerwise"``, parameter-name patterns by group name, or
-            ``"fixed"``, which leaves training's own weight decay alone.
+        prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, parameter-name patterns by group
+            name, or ``"fixed"``, which leaves training's own weight decay alone.
         prior_precision: Where tuning starts: one value, or one for each group. By default what
             the optimizer's coupled ``weight_decay`` amounts to, or 1 without one.
         prior_mean: ``"zero"``, or ``"initial"`` to shrink toward the weights at the start.
