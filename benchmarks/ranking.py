@@ -1,4 +1,4 @@
-"""How well each score ranks networks by their test log likelihood, on Fashion-MNIST."""
+"""How well each score ranks networks by their test log likelihood."""
 
 import argparse
 from functools import partial
@@ -11,7 +11,10 @@ from benchmarks import data, models, runs
 from lightning_marglik import MarginalLikelihoodTuner, log_evidence
 from lightning_marglik.estimators import KFAC, SLQ
 
-LABELS, EPOCHS = 1000, 40
+EPOCHS = 40
+# (data, labels, seed)
+TASKS = [("fashion", 1000, 0), ("fashion", 2000, 0), ("mnist", 1000, 0)]
+UNSEEN = [("fashion", 500, 1), ("mnist", 2000, 1), ("digits", 500, 1)]
 TUNED = [
     *(("mlp", width, depth, None) for width, depth in product((4, 8, 32, 128), (1, 3))),
     *(("cnn", width, 3, None) for width in (1, 2, 4, 8)),
@@ -22,7 +25,8 @@ OVERFITTING = [
     for decay in (1e-4, 1e-3, 1e-2, 1e-1)
 ]
 SCORES = {
-    "information": "fit − effective parameters (the default)",
+    "cross_validated": "cross-validated fit (the default)",
+    "information": "fit − effective parameters",
     "evidence": "evidence",
     "kfac": "evidence by K-FAC",
     "bic": "BIC",
@@ -30,24 +34,23 @@ SCORES = {
 }
 
 
-def train(
-    kind: str, width: int, depth: int, decay: float | None, args: argparse.Namespace
-) -> dict[str, float]:
-    split = data.images("fashion", LABELS, 0, args.data_dir)
-    torch.manual_seed(0)
-    net = models.mlp(28, width=width, depth=depth) if kind == "mlp" else models.cnn(28, width=width)
-    module, tuner = (
-        models.Classifier(net, "sgd", decay or 0.0),
-        MarginalLikelihoodTuner(likelihood="categorical"),
-    )
+def train(task: tuple, network: tuple, args: argparse.Namespace) -> dict[str, float]:
+    (_, labels, seed), (kind, width, depth, decay) = task, network
+    split = data.images(*task, args.data_dir)
+    side = split.train[0][0].shape[-1]
+    torch.manual_seed(seed)
+    net = models.cnn(side, width=width) if kind == "cnn" else models.mlp(side, False, width, depth)
+    module = models.Classifier(net, "sgd", decay or 0.0)
+    tuner = MarginalLikelihoodTuner(likelihood="categorical")
     models.fit(module, split.train, EPOCHS, *([] if decay else [tuner]))
-    precision = LABELS * decay if decay else tuner.hyperparameters
+    precision = labels * decay if decay else tuner.hyperparameters
     batches = list(zip(*(tensor.split(250) for tensor in split.train.tensors), strict=True))
     estimate = partial(
         log_evidence, module, batches, likelihood="categorical", prior_precision=precision
     )
-    evidence = estimate(estimator=SLQ(probes=2, tolerance=0.1))
+    evidence = estimate(estimator=SLQ(probes=2, tolerance=0.1), cross_validate=True)
     return models.score(module, split.test) | {
+        "cross_validated": evidence.cross_validated,
         "information": evidence.information,
         "evidence": evidence.value,
         "kfac": estimate(estimator=KFAC(curvature="fisher")).value,
@@ -56,22 +59,26 @@ def train(
     }
 
 
-def main() -> None:
-    args = runs.parser(__doc__).parse_args()
-    sets = [
-        [
-            runs.remembered(args.results_dir, ("ranking", *net), partial(train, *net, args))
-            for net in nets
-        ]
-        for nets in (TUNED, OVERFITTING)
+def correlations(task: tuple, networks: list[tuple], args: argparse.Namespace) -> dict[str, float]:
+    results = [
+        runs.remembered(args.results_dir, ("ranking", *task, *net), partial(train, task, net, args))
+        for net in networks
     ]
+    truth = [-result["nll"] for result in results]
+    return {key: spearmanr([result[key] for result in results], truth)[0] for key in SCORES}
+
+
+def main() -> None:
+    options = runs.parser(__doc__)
+    options.add_argument("--unseen", action="store_true", help="tasks that chose no default")
+    args = options.parse_args()
+    tasks = UNSEEN if args.unseen else TASKS
+    pairs = [[correlations(task, nets, args) for nets in (TUNED, OVERFITTING)] for task in tasks]
     rows = (
-        [label, *(f"{spearmanr([r[key] for r in s], [-r['nll'] for r in s])[0]:.2f}" for s in sets)]
+        [label, *(f"{tuned[key]:.2f} / {overfit[key]:.2f}" for tuned, overfit in pairs)]
         for key, label in SCORES.items()
     )
-    runs.print_table(
-        ["Spearman correlation", "12 networks, tuned", "4 networks × 4 fixed decays"], rows
-    )
+    runs.print_table(["Score", *(f"{name} {labels}" for name, labels, _ in tasks)], rows)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def train(net: nn.Module, epochs: int, *callbacks: L.Callback) -> Evidence:
     model, loader = demo.Classifier(), demo.loaders()[0]
     model.net, tuner = net, MarginalLikelihoodTuner(likelihood="categorical")
     demo.quiet_trainer(epochs, tuner, *callbacks).fit(model, loader)
-    return tuner.evidence(model, loader, estimator=SLQ(tolerance=0.05))
+    return tuner.evidence(model, loader, estimator=SLQ(tolerance=0.1), cross_validate=True)
 
 
 def architecture(epochs: int) -> None:
@@ -53,7 +53,7 @@ def epoch(epochs: int) -> None:
 def study(epochs: int, trials: int = 6) -> None:
     def objective(trial: optuna.Trial) -> float:
         net = mlp(trial.suggest_int("width", 4, 128, log=True), trial.suggest_int("depth", 1, 3))
-        return train(net, epochs).information
+        return train(net, epochs).cross_validated
 
     search = optuna.create_study(direction="maximize")
     search.optimize(objective, n_trials=trials)

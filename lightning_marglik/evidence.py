@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_marglik.cross_validation import bytes_per_fold, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.products import has_second_derivative
 from lightning_marglik.errors import NonFiniteError
 from lightning_marglik.estimators import Auto, LogDet, LogDetEstimator
 from lightning_marglik.likelihoods import Gaussian, Likelihood
@@ -50,6 +52,9 @@ class Evidence:
         products: How many products with the curvature it took.
         converged: Whether the estimator met its tolerance.
         negative_eigenvalues: How many the curvature has. Only a Hessian can have any.
+        cross_validated: The log likelihood of the data if each example is left out with a tenth
+            of the others, by a Newton step in place of retraining. ``None`` unless asked for.
+        cross_validated_stderr: Its standard error from the random split into tenths.
     """
 
     value: float
@@ -69,6 +74,8 @@ class Evidence:
     products: int
     converged: bool
     negative_eigenvalues: int
+    cross_validated: float | None = None
+    cross_validated_stderr: float | None = None
 
     @property
     def complexity(self) -> float:
@@ -99,6 +106,7 @@ def log_evidence(
     n_data: int | None = None,
     temperature: float = 1.0,
     seed: int = 0,
+    cross_validate: bool = False,
 ) -> Evidence:
     """Estimate the log evidence of ``model`` at its present weights, without a Trainer.
 
@@ -113,6 +121,7 @@ def log_evidence(
         n_data: The size of the data set, if ``batches`` are only a sample of it.
         temperature: The log likelihood is divided by it.
         seed: For probes and the sampled Fisher.
+        cross_validate: Also find ``Evidence.cross_validated``, at about 300 epochs' cost.
 
     Example:
         >>> model = nn.Linear(2, 3)
@@ -132,7 +141,26 @@ def log_evidence(
     with guarded(objective, names, sample.ranks) as weights:
         curvature = Curvature(objective, weights, sample)
         gaussian.assign(prior_precision, gaussian.groups(curvature.weights))
-        return Estimate(curvature, gaussian, estimator or Auto(precise=True)).evidence
+        return assess(curvature, gaussian, estimator, cross_validate)
+
+
+def assess(
+    curvature: Curvature,
+    prior: Prior,
+    estimator: LogDetEstimator | None,
+    cross_validate: bool | None,
+) -> Evidence:
+    """A trained model's evidence. ``cross_validate=None`` means where that can be done."""
+    chosen = (estimator or Auto(precise=True)).resolve(curvature)
+    if cross_validate is None:
+        fits = bytes_per_fold(curvature) <= chosen.max_memory
+        cross_validate = estimator is None and fits and has_second_derivative(curvature)
+    if not cross_validate:
+        return Estimate(curvature, prior, chosen).evidence
+    chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False` or a smaller `subset`")
+    value, stderr = cross_validated(curvature, prior.at(curvature.weights)[0], chosen.max_memory)
+    evidence = Estimate(curvature, prior, chosen).evidence
+    return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
 
 
 class Estimate:

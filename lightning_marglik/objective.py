@@ -32,6 +32,10 @@ class Term:
     n_data: int | None = None
     weight: float | Tensor | Hyperparameter = 1.0
 
+    def detached(self) -> "Term":
+        """The same values, without the graph that made them."""
+        return replace(self, output=self.output.detach(), target=self.target.detach())
+
     def log_likelihood(self) -> Tensor:
         """The batch's sum. A tuned weight tempers the likelihood, which is then normalised."""
         weight = current(self.weight, self.output)

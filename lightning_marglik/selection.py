@@ -3,12 +3,17 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.evidence import Evidence
 
 # name: (what it is, its value and standard error). Higher is better in each.
-_SCORES: dict[str, tuple[str, Callable[[Evidence], tuple[float, float]]]] = {
+_SCORES: dict[str, tuple[str, Callable[[Evidence], tuple[Any, Any]]]] = {
+    "cross_validation": (
+        "cross-validated fit",
+        lambda e: (e.cross_validated, e.cross_validated_stderr),
+    ),
     "information": (
         "fit - effective parameters",
         lambda e: (e.information, e.effective_parameters_stderr),
@@ -59,7 +64,7 @@ class Ranking:
     def __str__(self) -> str:
         ranks = list(self.ranks.values())
         header = ["rank", "model", "evidence", "fit", "complexity", "effective parameters"]
-        rows = [[*header, "fit - effective", "BIC"]] + [
+        rows = [[*header, "fit - effective", "BIC", "cross-validated"]] + [
             [
                 f"{rank}{'=' * (ranks.count(rank) > 1)}",
                 " ".join(str(name).split()) + "*" * (not e.converged),
@@ -69,9 +74,14 @@ class Ranking:
                 f"{e.effective_parameters:.1f}",
                 f"{e.information:.1f} ± {e.effective_parameters_stderr:.1f}",
                 f"{e.bic:.1f}",
+                ""
+                if e.cross_validated is None
+                else "{:.1f} ± {:.1f}".format(*_SCORES["cross_validation"][1](e)),
             ]
             for rank, (name, e) in zip(ranks, self.evidences.items(), strict=True)
         ]
+        if not any(row[-1] for row in rows[1:]):
+            rows = [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(
@@ -88,14 +98,19 @@ class Ranking:
     __repr__ = __str__
 
 
-def compare(evidences: Mapping[str, Evidence], *, by: str = "information") -> Ranking:
+def compare(evidences: Mapping[str, Evidence], *, by: str | None = None) -> Ranking:
     """Rank models that were trained on the same data.
 
     Args:
         evidences: By the models' names, from ``tuner.evidence`` or ``log_evidence``.
-        by: ``"information"`` (log likelihood minus effective parameters, which follows the test
-            log likelihood most closely), ``"evidence"`` or ``"bic"``.
+        by: ``"cross_validation"``, which follows the test log likelihood most closely,
+            ``"information"`` (log likelihood minus effective parameters), ``"evidence"`` or
+            ``"bic"``. By default the first if every evidence has it, and else the second.
     """
+    lacking = [name for name, evidence in evidences.items() if evidence.cross_validated is None]
+    by = by or ("information" if lacking else "cross_validation")
+    if by == "cross_validation" and lacking:
+        raise SetupError(f"Estimate the evidences of {lacking} with `cross_validate=True`.")
     if by not in _SCORES:
         raise SetupError(f"`by` must be one of {list(_SCORES)}, got {by!r}.")
     if not evidences:

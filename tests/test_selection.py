@@ -71,4 +71,4 @@ def test_plots_show_the_numbers_and_keep_names_as_text():
         record["log_evidence"] for record in callback.history
     ]
     assert [bar.get_width() for bar in axes[2].patches] == list(found.by_group.values())
-    assert list(axes[3].lines[0].get_xdata()) == [found.information]
+    assert list(axes[3].lines[0].get_xdata()) == [found.cross_validated]

@@ -70,7 +70,8 @@ def record(
     evidence: Evidence, values: Mapping[str, Tensor], epoch: int, step: int
 ) -> dict[str, Any]:
     """One entry of the history, in plain values that a checkpoint can hold."""
-    fields = {name: value for name, value in vars(evidence).items() if name != "gradient"}
+    left_out = ("gradient", "cross_validated", "cross_validated_stderr")
+    fields = {name: value for name, value in vars(evidence).items() if name not in left_out}
     return {
         "epoch": epoch,
         "step": step,

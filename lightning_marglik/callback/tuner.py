@@ -18,7 +18,7 @@ from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.callback.settings import Settings
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.estimators import Auto, LogDetEstimator
-from lightning_marglik.evidence import Estimate, Evidence
+from lightning_marglik.evidence import Evidence, assess
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.posterior import Posterior
@@ -139,6 +139,7 @@ class MarginalLikelihoodTuner(Callback):
         *,
         estimator: LogDetEstimator | None = None,
         subset: Patterns | None = None,
+        cross_validate: bool | None = None,
     ) -> Evidence:
         """An accurate estimate over all the training data, at the tuned values, with its error.
 
@@ -147,9 +148,12 @@ class MarginalLikelihoodTuner(Callback):
             loader: The training data. It is read once, and held in memory.
             estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
+            cross_validate: Whether to find ``Evidence.cross_validated``, by which ``compare``
+                ranks best. It costs about 300 epochs. By default only with the default
+                estimator, and if memory and the network's second derivative allow it.
         """
         with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
-            return Estimate(*parts, estimator or Auto(precise=True)).evidence
+            return assess(*parts, estimator, cross_validate)
 
     @torch.inference_mode(False)
     def posterior(

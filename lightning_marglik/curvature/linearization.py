@@ -14,6 +14,9 @@ from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap
 from lightning_marglik.objective import Term
 
+PER_OUTPUT = ("ggn", "jacobian")
+"""The kinds of ``M`` with a row for each output. The second is ``J`` itself, with ``R = I``."""
+
 
 class Linearization:
     """One term's share of the curvature on one batch, ``Mᵀ M``, through its root ``M = Rᵀ J``.
@@ -38,7 +41,7 @@ class Linearization:
         find_sites: SiteFinder,
     ) -> None:
         self.term, self.scale, self.weights = term, scale, weights
-        self.shape = (len(term.output), term.output[0].numel() if kind == "ggn" else 1)
+        self.shape = (len(term.output), term.output[0].numel() if kind in PER_OUTPUT else 1)
         self.root = _root(term, scale, kind, signs)
         self._find_sites = find_sites
 
@@ -119,6 +122,8 @@ class Linearization:
 
 def _root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
     output, target, likelihood = term.output, term.target, term.likelihood
+    if kind == "jacobian":
+        return lambda coefficients: coefficients.reshape(output.shape)
     root_scale = (scale * current(term.weight, output)).sqrt()
     if kind == "ggn":
         root = likelihood.hessian_root(output, target)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature.linearization import Linearization
 from lightning_marglik.curvature.sample import Curvature
+from lightning_marglik.errors import SetupError
 from lightning_marglik.priors import Precision
 
 
@@ -119,6 +120,17 @@ class Products:
             [part.view(w.shape) for part, w in zip(vector.split(sizes), weights, strict=True)]
             for vector in block
         ]
+
+
+def has_second_derivative(curvature: Curvature) -> bool:
+    """Whether the network allows products, on every rank."""
+    works = True
+    try:
+        for batch in curvature.first_batch("ggn"):
+            batch.check_push()
+    except SetupError:
+        works = False
+    return all(curvature.ranks.gather(works))
 
 
 def _graph_bytes(curvature: Curvature, kind: str) -> int:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.linearization import Linearization
+from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization
 from lightning_marglik.curvature.passes import Passes, Sample
 from lightning_marglik.curvature.survey import Survey, is_live
 from lightning_marglik.errors import SetupError
@@ -54,7 +54,7 @@ class Curvature:
 
     def rows(self, kind: str) -> list[list[int]]:
         """How many rows each linearization of each rank adds to the root of ``G``."""
-        return [[size[kind == "ggn"] for size in rank] for rank in self.survey.sizes]
+        return [[size[kind in PER_OUTPUT] for size in rank] for rank in self.survey.sizes]
 
     def first_batch(self, kind: str) -> list[Linearization]:
         """Linearise this rank's first batch, if it has one, to look at the network."""

@@ -72,7 +72,7 @@ class Surveyor:
         self._sums.append(torch.stack([_sums(term, objective, examples) for term in terms]))
         _require_same_terms([self._sums[0], self._sums[-1]])
         if tuned or not self._kept:
-            self._kept.append([_detached(term) for term in terms])
+            self._kept.append([term.detached() for term in terms])
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
@@ -112,10 +112,6 @@ def is_live(term: Term) -> bool:
 
 def _tensors(term: Term) -> list[Tensor]:
     return [part for part in (term.output, term.target, term.weight) if isinstance(part, Tensor)]
-
-
-def _detached(term: Term) -> Term:
-    return replace(term, output=term.output.detach(), target=term.target.detach())
 
 
 def _joined(batches: list[list[Term]]) -> list[list[Term]]:

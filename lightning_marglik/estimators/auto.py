@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_marglik.curvature import Curvature
-from lightning_marglik.errors import SetupError
+from lightning_marglik.curvature.products import has_second_derivative
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator
 from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact, row_length
@@ -45,7 +45,7 @@ class Auto(LogDetEstimator):
             return Exact(max_memory=memory)
         sees_most = 2 * growth * survey.n_examples >= survey.n_data
         suits_slq = self.precise or (sees_most and curvature.n_weights <= _SLQ_WEIGHTS)
-        if not (suits_slq and _has_second_derivative(curvature)):
+        if not (suits_slq and has_second_derivative(curvature)):
             return CappedKFAC(curvature="fisher", max_memory=memory)
         if self.precise:
             return SLQ(max_memory=memory)
@@ -68,13 +68,3 @@ def _exact_is_cheap(curvature: Curvature, growth: float, work: float) -> bool:
     if rows > _EXACT_OUTPUTS * examples or min(rows, weights) ** 2 * rows > work:
         return False
     return weights <= rows or rows * (rows + 100) * row_length(curvature) <= work
-
-
-def _has_second_derivative(curvature: Curvature) -> bool:
-    works = True
-    try:
-        for batch in curvature.first_batch("ggn"):
-            batch.check_push()
-    except SetupError:
-        works = False
-    return all(curvature.ranks.gather(works))
