@@ -1,76 +1,69 @@
-"""Where the time goes, in the work that ``benchmarks.speed`` times."""
+"""Where the time goes, here and in the peers, in the work that ``benchmarks.speed`` times."""
 
 import cProfile
 import pstats
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import data, models, runs
-from benchmarks.speed import NETWORKS, ours
-from benchmarks.timing import random_batches
-from lightning_marglik import MarginalLikelihoodTuner
-from lightning_marglik.estimators import KFAC, SLQ, Diagonal, Exact
+import torch
 
-# label: (file, function). The times include callees, and no part contains another.
-ESTIMATE = {
-    "forward passes": ("objective.py", "terms"),
-    "backward passes": ("columns.py", "__init__"),
-    "finding sites": ("sites.py", "__call__"),
-    "factors": ("kfac.py", "_factor"),
-    "patches": ("rules.py", "_patches"),
-    "per-example gradients": ("rules.py", "gradients"),
-    "eigenvalues": ("kfac.py", "spectrum"),
-    "Cholesky and inverse": ("weight_space.py", "log_det_and_inverse"),
-    "J v": ("linearization.py", "push"),
-    "Jᵀ v": ("products.py", "pull"),
+from benchmarks import data, models, runs, speed
+from benchmarks.timing import timed
+
+KERNELS = {
+    "Convolutions": "convolution|conv2d",
+    "Matrix products": "::(add|b)?mm",
+    "Factorisations": "linalg_|cholesky",
 }
-RUN = {"SLQ calibration": ("calibrated.py", "_measure"), "K-FAC": ("kfac.py", "estimate")}
+PARTS = {"K-FAC": ("kfac.py", "estimate"), "SLQ calibration": ("calibrated.py", "_measure")}
 
 
-def shares(work: Callable[[], object], parts: dict[str, tuple[str, str]]) -> str:
-    profile = cProfile.Profile(time.process_time)
-    profile.runcall(work)
-    stats, found = pstats.Stats(profile), dict.fromkeys(parts.values(), 0.0)
-    for (file, _, function), (*_, cumulative, _) in stats.stats.items():
-        if (Path(file).name, function) in found:
-            found[Path(file).name, function] += cumulative / stats.total_tt
-    ranked = sorted(parts, key=lambda label: -found[parts[label]])
-    return ", ".join(
-        f"{name} {found[parts[name]]:.0%}" for name in ranked if found[parts[name]] > 0.05
-    )
+def milliseconds(work: speed.Work) -> list[float]:
+    """In each kind of kernel, and in all else: small operations, copies and Python."""
 
-
-def rows(data_dir: Path) -> Iterator[list[str]]:
-    for name in ("MLP", "CNN"):
-        make, *sizes = NETWORKS[name]
-        estimate = partial(ours, make(), random_batches(*sizes))
-        estimate(Diagonal(curvature="fisher"))
-        work = [
-            KFAC(curvature="fisher"),
-            KFAC(),
-            Diagonal(curvature="fisher"),
-            Diagonal(),
-            SLQ(probes=1, steps=8),
+    def in_kernels() -> list[float]:
+        with torch.autograd.profiler.profile() as profile:
+            work()
+        events = profile.key_averages()
+        return [
+            sum(e.self_cpu_time_total for e in events if re.search(pattern, e.key)) / 1e3
+            for pattern in KERNELS.values()
         ]
-        for estimator in work:
-            yield [f"{name}: {estimator.name}", shares(partial(estimate, estimator), ESTIMATE)]
-    make, *sizes = NETWORKS["MLP"]
-    yield [
-        "MLP: exact last layer",
-        shares(partial(ours, make(), random_batches(*sizes), Exact(), "last_layer"), ESTIMATE),
-    ]
-    train = data.images("fashion", 1000, 0, data_dir).train
-    tuner = MarginalLikelihoodTuner(likelihood="categorical")
-    yield [
-        "CNN: a tuned run on 1,000 labels",
-        shares(partial(models.fit, models.Classifier(models.cnn(28)), train, 60, tuner), RUN),
-    ]
+
+    total = 1e3 * min(timed(work)[1] for _ in range(4))
+    kernels = min((in_kernels() for _ in range(3)), key=sum)
+    return [*kernels, total - sum(kernels)]
+
+
+def rows() -> Iterator[list[str]]:
+    def row(label: str, own: speed.Work, peer: speed.Work) -> list[str]:
+        pairs = zip(milliseconds(peer), milliseconds(own), strict=True)
+        return [label, *(f"{mine:.0f} / {theirs:.0f}" for theirs, mine in pairs)]
+
+    for contest in speed.contests():
+        with suppress(*speed.CANNOT_RUN):
+            yield row(*contest)
+    for name, own, peer, _ in speed.product_contests():
+        yield row(f"{name}: one product; curvlinops", own, peer)
+
+
+def shares_of_a_run(net: torch.nn.Module, data_dir: Path) -> str:
+    profile = cProfile.Profile()
+    profile.runcall(speed.lightning, net, data.images("fashion", 1000, 0, data_dir).train, 60)
+    stats = pstats.Stats(profile)
+    seconds = {(Path(file).name, name): own[3] for (file, _, name), own in stats.stats.items()}
+    return ", ".join(f"{part} {seconds[key] / stats.total_tt:.0%}" for part, key in PARTS.items())
+
+
+def main() -> None:
+    args = runs.parser(__doc__).parse_args()
+    runs.quiet_single_thread()
+    runs.print_table(["Milliseconds, ours / the peer's", *KERNELS, "All else"], rows())
+    for make in models.mlp, models.cnn:
+        print(f"A tuned {make.__name__} on 1,000 labels:", shares_of_a_run(make(28), args.data_dir))
 
 
 if __name__ == "__main__":
-    runs.quiet_single_thread()
-    runs.print_table(
-        ["Work", "Shares of its time"], rows(runs.parser(__doc__).parse_args().data_dir)
-    )
+    main()

@@ -5,19 +5,17 @@ Run it on a quiet machine. Everything uses one thread, and rivals take turns.
 
 import argparse
 import copy
+import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
-from backpack import backpack, extend
-from backpack.extensions import DiagGGNExact, DiagGGNMC
-from curvlinops import GGNLinearOperator
-from laplace import Laplace, marglik_training
-from laplace.curvature import CurvlinopsGGN
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
-from benchmarks import data, models, runs
+from benchmarks import data, models, peers, runs
 from benchmarks.timing import gradient_pass, measure, random_batches, timed
 from examples.vision import WideResNet
 from lightning_marglik import MarginalLikelihoodTuner, log_evidence
@@ -33,6 +31,8 @@ from lightning_marglik.ranks import Ranks
 from lightning_marglik.update import Updater
 
 Rows = Iterator[list[str]]
+Work = Callable[[], Any]
+CANNOT_RUN = (NotImplementedError, ValueError, AssertionError, RuntimeError, AttributeError)
 # name: (the network, an input's shape, examples, the batch size)
 NETWORKS = {
     "MLP": (lambda: models.mlp(28), (1, 28, 28), 2048, 128),
@@ -48,45 +48,14 @@ def ours(net: nn.Module, batches: list, estimator: LogDetEstimator, subset: str 
     ).log_det
 
 
-def by_laplace(
-    net: nn.Module, batches: list, subset: str, structure: str, sampled: bool = False
-) -> float:
-    class Batched(DataLoader):
-        def __iter__(self) -> Iterator:
-            return iter(batches)
-
-    laplace = Laplace(
-        net,
-        "classification",
-        subset,
-        structure,
-        backend=CurvlinopsGGN,
-        backend_kwargs={"stochastic": sampled},
-    )
-    laplace.fit(Batched(range(sum(len(y) for _, y in batches))))
-    return laplace.log_det_ratio.item()
-
-
-def by_backpack(net: nn.Module, batches: list, sampled: bool) -> float:
-    net, loss = extend(copy.deepcopy(net)), extend(nn.CrossEntropyLoss(reduction="sum"))
-    extension, total = DiagGGNMC() if sampled else DiagGGNExact(), 0
-    for x, y in batches:
-        with backpack(extension):
-            loss(net(x), y).backward()
-        total += torch.cat([getattr(p, extension.savefield).flatten() for p in net.parameters()])
-    return total.log1p().sum().item()
-
-
-def versus(
-    label: str, own: Callable[[], float], peer: Callable[[], float], repeats: int
-) -> list[str]:
+def versus(label: str, own: Work, peer: Work, repeats: int) -> list[str]:
     try:
         theirs, mine = measure(peer, own, repeats=repeats)
-    except (NotImplementedError, ValueError, AssertionError, RuntimeError, AttributeError) as error:
+    except CANNOT_RUN as error:
         (mine,) = measure(own, repeats=1)
         return [
             label,
-            f"{mine.seconds:.2f}",
+            f"{mine.seconds:.3f}",
             f"cannot run ({type(error).__name__})",
             "",
             f"{mine.megabytes:.0f}",
@@ -95,89 +64,87 @@ def versus(
     gap = abs(mine.result / theirs.result - 1)
     speed = f"{theirs.seconds / mine.seconds:.1f}×" if gap < 0.1 else "another quantity"
     memory = f"{mine.megabytes:.0f} / {theirs.megabytes:.0f}"
-    return [label, f"{mine.seconds:.2f}", f"{theirs.seconds:.2f}", speed, memory, f"{gap:.1%}"]
+    return [label, f"{mine.seconds:.3f}", f"{theirs.seconds:.3f}", speed, memory, f"{gap:.1%}"]
 
 
-def estimators(args: argparse.Namespace) -> Rows:
+def contests() -> Iterator[tuple[str, Work, Work]]:
+    """Each estimate's label, our way to make it, and the peer's."""
     for name, (make, *sizes) in NETWORKS.items():
         torch.manual_seed(0)
         net, batches = make().eval(), random_batches(*sizes)
-        own, laplace = partial(ours, net, batches), partial(by_laplace, net, batches)
-        for kind, sampled in (("fisher", True), ("ggn", False))[: 1 if name == "WideResNet" else 2]:
-            kfac = partial(own, KFAC(curvature=kind)), partial(laplace, "all", "kron", sampled)
-            yield versus(f"{name}: K-FAC, {kind}; laplace-torch", *kfac, args.repeats)
-            diagonal = (
-                partial(own, Diagonal(curvature=kind)),
-                partial(by_backpack, net, batches, sampled),
+        own = partial(ours, net, batches)
+        laplace, backpack = (
+            partial(f, net, batches) for f in (peers.by_laplace, peers.by_backpack)
+        )
+        for kind in ("fisher",) if name == "WideResNet" else ("fisher", "ggn"):
+            yield (
+                f"{name}: K-FAC, {kind}; laplace-torch",
+                partial(own, KFAC(curvature=kind)),
+                partial(laplace, "all", "kron", kind == "fisher"),
             )
-            yield versus(f"{name}: diagonal, {kind}; BackPACK", *diagonal, args.repeats)
+            yield (
+                f"{name}: diagonal, {kind}; BackPACK",
+                partial(own, Diagonal(curvature=kind)),
+                partial(backpack, kind == "fisher"),
+            )
         if name in ("MLP", "transformer"):
             last = partial(own, Exact(), "last_layer"), partial(laplace, "last_layer", "full")
-            yield versus(f"{name}: exact last layer; laplace-torch", *last, args.repeats)
+            yield f"{name}: exact last layer; laplace-torch", *last
 
 
-def inside(
-    objective: Objective, batches: list, work: Callable[[Curvature, Prior], list[str]]
-) -> list[str]:
+def estimators(args: argparse.Namespace) -> Rows:
+    return (versus(*contest, args.repeats) for contest in contests())
+
+
+@contextmanager
+def inside(objective: Objective, batches: list) -> Iterator[tuple[Curvature, Prior]]:
     names, ranks = list(parameters_of(objective.model)), Ranks(objective.device)
     prior = Prior(group_labels(names, "scalar"), objective.device)
     with guarded(objective, names, ranks) as weights:
-        return work(Curvature(objective, weights, Sample(batches, ranks)), prior)
+        yield Curvature(objective, weights, Sample(batches, ranks)), prior
+
+
+def product_contests() -> Iterator[tuple[str, Work, Work, Work]]:
+    """Each network's name, our product, the peer's, and a gradient step on the same batches."""
+    graded = torch.enable_grad()
+    for name, (make, *sizes) in NETWORKS.items():
+        net, batches = make().eval(), random_batches(*sizes)
+        peer = peers.ggn_operator(net, batches)
+        with inside(Objective(copy.deepcopy(net), "categorical"), batches) as (curvature, prior):
+            root = Products(curvature, prior.precision, "ggn", 2**31)
+            vector = torch.randn(curvature.n_weights)
+            yield (
+                name,
+                partial(_product, root, vector),
+                graded(partial(operator.matmul, peer, vector)),
+                graded(partial(gradient_pass, net, batches)),
+            )
+
+
+def _product(root: Products, vector: torch.Tensor) -> torch.Tensor:
+    return root.pull(root.push(vector[None]))[0]
 
 
 def products(args: argparse.Namespace) -> Rows:
-    for name, (make, *sizes) in NETWORKS.items():
-        net, batches = make().eval(), random_batches(*sizes)
-        yield [
-            name,
-            *inside(
-                Objective(copy.deepcopy(net), "categorical"),
-                batches,
-                partial(_product, net, batches, args.repeats),
-            ),
-        ]
-
-
-def _product(
-    net: nn.Module, batches: list, repeats: int, curvature: Curvature, prior: Prior
-) -> list[str]:
-    root, vector = (
-        Products(curvature, prior.precision, "ggn", 2**31),
-        torch.randn(curvature.n_weights),
-    )
-    loss = nn.CrossEntropyLoss(reduction="sum")
-    peer = GGNLinearOperator(net, loss, list(net.parameters()), batches, check_deterministic=False)
-    graded = torch.enable_grad()
-    mine, step, theirs = measure(
-        lambda: root.pull(root.push(vector[None]))[0],
-        graded(partial(gradient_pass, net, batches)),
-        graded(lambda: peer @ vector),
-        repeats=repeats,
-    )
-    gap = (mine.result - theirs.result).norm() / theirs.result.norm()
-    return [
-        f"{mine.seconds / step.seconds:.2f}",
-        f"{theirs.seconds / mine.seconds:.1f}×",
-        f"{gap:.0e}",
-    ]
+    for name, *work in product_contests():
+        mine, theirs, step = measure(*work, repeats=args.repeats)
+        gap = (mine.result - theirs.result).norm() / theirs.result.norm()
+        speed = f"{theirs.seconds / mine.seconds:.1f}×"
+        yield [name, f"{mine.seconds / step.seconds:.2f}", speed, f"{gap:.0e}"]
 
 
 def costs(args: argparse.Namespace) -> Rows:
     objective = Objective(models.cnn(28), GeneralizedCrossEntropy())
-    updater = partial(Updater, objective, fixed_point=True, steps=30, clip=None, configure=None)
-
-    def share(curvature: Curvature, prior: Prior) -> list[str]:
+    with inside(objective, random_batches((1, 28, 28), 2048, 128)) as (curvature, prior):
         estimate, seconds = timed(lambda: Estimate(curvature, prior, KFAC(curvature="fisher")))
-        update = updater(prior)
-        stepping = min(timed(lambda: update(estimate))[1] for _ in range(args.repeats))
-        return [
-            "30 hyper-steps, as a share of the update (CNN)",
-            f"{stepping / (stepping + seconds):.1%}",
-        ]
+        updater = Updater(objective, prior, fixed_point=True, steps=30, clip=None, configure=None)
+        stepping = min(timed(lambda: updater(estimate))[1] for _ in range(args.repeats))
+    yield [
+        "30 hyper-steps, as a share of the update (CNN)",
+        f"{stepping / (stepping + seconds):.1%}",
+    ]
 
-    yield inside(objective, random_batches((1, 28, 28), 2048, 128), share)
-
-    net, batches = WideResNet(10), random_batches((3, 32, 32), 64, 64)
+    net, batches = WideResNet(10), random_batches((3, 32, 32), 128, 64)
     update = partial(
         log_evidence, net, batches, likelihood="categorical", estimator=Auto(), n_data=50_000
     )
@@ -187,7 +154,7 @@ def costs(args: argparse.Namespace) -> Rows:
         f"{mine.megabytes / step.megabytes:.2f}×",
     ]
 
-    def kfac(examples: int, depth: int) -> Callable[[], float]:
+    def kfac(examples: int, depth: int) -> Work:
         batches = random_batches((1, 8, 8), examples, 128)
         return partial(ours, models.mlp(8, depth=depth), batches, KFAC(curvature="fisher"))
 
@@ -201,42 +168,34 @@ def costs(args: argparse.Namespace) -> Rows:
     yield ["Ten times the depth: time", f"{deeper.seconds / base.seconds:.1f}×"]
 
 
+def lightning(net: nn.Module, train: TensorDataset, epochs: int, tune: bool = True) -> nn.Module:
+    module, tuner = models.Classifier(net), MarginalLikelihoodTuner(likelihood="categorical")
+    models.fit(module, train, epochs, *([tuner] if tune else []))
+    return module
+
+
 def whole_runs(args: argparse.Namespace) -> Rows:
-    def lightning(make: Callable, split: data.Split, epochs: int, tune: bool) -> nn.Module:
-        torch.manual_seed(0)
-        module, tuner = (
-            models.Classifier(make(28)),
-            MarginalLikelihoodTuner(likelihood="categorical"),
-        )
-        models.fit(module, split.train, epochs, *([tuner] if tune else []))
-        return module
+    def run(method: Callable, make: Callable, labels: int, epochs: int, seed: int) -> list[float]:
+        split = data.images("fashion", labels, seed, args.data_dir)
+        torch.manual_seed(seed)
+        net, seconds = timed(partial(method, make(28), split.train, epochs))
+        return [seconds, models.score(net, split.test)["nll"]]
 
-    def laplace(make: Callable, train: TensorDataset, epochs: int) -> nn.Module:
-        torch.manual_seed(0)
-        return marglik_training(make(28), DataLoader(train, 64, shuffle=True), n_epochs=epochs)[1]
-
-    for make, labels, epochs in (
-        (models.mlp, 1000, 60),
-        (models.cnn, 1000, 60),
-        (models.cnn, 60_000, 3),
-    ):
-        split = data.images("fashion", labels, 0, args.data_dir)
-        work = [partial(lightning, make, split, epochs, tune) for tune in (False, True)]
-        results = [
-            timed(run)
-            for run in work + [partial(laplace, make, split.train, epochs)] * (labels == 1000)
-        ]
-        cells = [
-            f"{seconds:.1f} s ({models.score(net, split.test)['nll']:.3f})"
-            for net, seconds in results
-        ]
-        untuned, tuned, *peer = (seconds for _, seconds in results)
-        rival = [cells[2], f"{peer[0] / tuned:.1f}×"] if peer else ["not run", ""]
+    methods = partial(lightning, tune=False), lightning, peers.tuned_by_laplace
+    for method in methods:
+        run(method, models.mlp, 100, 3, 0)  # Imports and caches are paid for before the clock runs.
+    for task in (models.mlp, 1000, 60), (models.cnn, 1000, 60), (models.cnn, 60_000, 3):
+        make, labels, epochs = task
+        rivals = methods if labels == 1000 else methods[:2]
+        results = [[run(method, *task, seed) for method in rivals] for seed in args.seeds]
+        means = torch.tensor(results).mean(0).tolist()
+        cells = [f"{seconds:.1f} s ({nll:.3f})" for seconds, nll in means]
+        untuned, tuned, *peer = (seconds for seconds, _ in means)
         yield [
             f"{make.__name__.upper()}, {labels:,} labels, {epochs} epochs",
             *cells[:2],
             f"{tuned / untuned:.2f}×",
-            *rival,
+            *([cells[2], f"{peer[0] / tuned:.1f}×"] if peer else ["not run", ""]),
         ]
 
 
@@ -257,7 +216,7 @@ TABLES = {
 
 def main() -> None:
     options = runs.parser(__doc__)
-    options.add_argument("--repeats", type=int, default=2)
+    options.add_argument("--repeats", type=int, default=5)
     options.add_argument("--tables", nargs="+", default=[table.__name__ for table in TABLES])
     args = options.parse_args()
     runs.quiet_single_thread()

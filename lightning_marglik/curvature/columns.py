@@ -137,8 +137,8 @@ def _visit(site: Site, visit: Callable[[Tensor], None], delta: Tensor) -> None:
 def _product_squares(site: Site, rule: Product, delta: Tensor) -> Tensor:
     """They are squared as the matrix products leave them, which is the order that sums fastest."""
     parts = site.parts(math.prod(rule.shape))
-    squares = (rule.matrices(site.inputs(part), delta[part]).square_().sum(0) for part in parts)
-    return rule.as_operand(functools.reduce(torch.add, squares)[None])
+    squares = (rule.transposed_gradients(site.inputs(p), delta[p]).square_().sum(0) for p in parts)
+    return rule.as_operand(functools.reduce(torch.add, squares).mT[None])
 
 
 def _lookup_squares(site: Site, delta: Tensor) -> Tensor:

@@ -59,11 +59,11 @@ class Product(Rule):
     """A weight matrix times vectors. Rows are ``(rows, positions, groups, features)``."""
 
     def gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
-        return self.as_operand(self.matrices(inputs, delta))
+        return self.as_operand(self.transposed_gradients(inputs, delta).mT)
 
-    def matrices(self, inputs: Tensor, delta: Tensor) -> Tensor:
-        """Each example's gradient, as ``(examples, groups, out, in)``."""
-        return torch.einsum("brtgo,brtgi->bgoi", delta, inputs)
+    def transposed_gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
+        """Each example's gradient, as ``(examples, groups, in, out)``. That order is the quicker."""
+        return torch.einsum("brtgi,brtgo->bgio", inputs, delta)
 
     @abstractmethod
     def as_operand(self, matrices: Tensor) -> Tensor:

@@ -171,8 +171,8 @@ class Blocks(AdditiveEstimator):
         return torch.stack(parts).sum()
 
     def _factor(self, rows: Tensor, site: Site) -> Tensor:
-        groups = rows.shape[-2] if isinstance(site.rule, Product) else 1
-        rows = rows.reshape(-1, groups, rows.shape[-1]).transpose(0, 1)
+        rows = rows if isinstance(site.rule, Product) else rows[..., None, :]
+        rows = rows.movedim((-2, -1), (0, 1)).flatten(2).mT  # A copy keeps positions together.
         return packed_gram(rows) if rows.shape[-1] <= self.max_factor else rows.square().sum(1)
 
     def _add_inputs(self, sums: Statistics, name: str, site: Site, reached: Tensor | None) -> None:

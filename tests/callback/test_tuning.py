@@ -130,6 +130,7 @@ def test_bernoulli_tunes():
     ("prior", "groups"),
     [
         ("layerwise", ["net.0", "net.2"]),
+        ("tensorwise", ["net.0.weight", "net.0.bias", "net.2.weight", "net.2.bias"]),
         ({"biases": "*.bias", "head": ["net.2"]}, ["other", "biases", "head"]),
     ],
 )
