@@ -44,11 +44,16 @@ def logits_of(output: Any) -> Tensor:
     return logits
 
 
+def tensors_in(batch: Any) -> list[Tensor]:
+    """The tensors at any depth of ``batch``."""
+    tensors: list[Tensor] = []
+    apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
+    return tensors
+
+
 def examples_in(batch: Any) -> int | None:
     """The first dimension of the tensors in ``batch``, if they agree on it."""
-    shapes: list[tuple[int, ...]] = []
-    apply_to_collection(batch, Tensor, lambda t: shapes.append(t.shape), allow_frozen=True)
-    sizes = {shape[0] for shape in shapes if shape}
+    sizes = {tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim}
     return sizes.pop() if len(sizes) == 1 else None
 
 

@@ -12,10 +12,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_marglik.batches import examples_in
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
-from lightning_marglik.errors import NonFiniteError
-from lightning_marglik.hyperparameters import current
+from lightning_marglik.curvature.survey import is_live
+from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.objective import Term
 from lightning_marglik.priors import Precision
 
@@ -24,43 +25,36 @@ _SPARE_FOLDS = 2  # Of a second split. They show how much the score depends on t
 _WINDOW, _LEAST_GAIN, _MOST_STEPS = 5, 0.1, 100
 
 
-def cross_validated(
-    curvature: Curvature, precision: Precision, memory: float
-) -> tuple[float, float]:
+def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> tuple[float, float]:
     """The log likelihood of the data, each example left out with its fold, and its standard error.
 
     It runs in one process, and holds about ``memory`` bytes.
     """
-    terms = [(batch.term.detached(), batch.scale) for batch in curvature.batches("jacobian")]
-    first, second = splits([term for term, _ in terms], curvature.sample.seed)
+    outputs = _Outputs(curvature)
     root = Products(curvature, precision, "ggn", memory / 2)
     jacobian = Products(curvature, precision, "jacobian", 0)
-    slopes = torch.cat([scale * _slope(term).flatten() for term, scale in terms])
-    at_once = max(1, int(memory / bytes_per_fold(curvature)))
+    still = root.like.new_zeros(len(outputs.units))
+    fit, slopes = outputs.fit(still)
 
     def changes(split: Tensor, folds: int) -> Tensor:
         """How each output changes when its fold is left out, for the first ``folds``."""
-        total = torch.zeros_like(slopes)
+        total, at_once = still, max(1, memory // bytes_per_fold(curvature))
         for some in torch.arange(folds, device=split.device).split(at_once):
             left_out = split == some[:, None]
-            multiply = partial(_without, root, left_out)
-            steps = _solve(multiply, jacobian.pull(-slopes * left_out))
-            total += (jacobian.push(steps) * left_out).sum(0)
+            steps = _solve(partial(_without, root, left_out), jacobian.pull(-slopes * left_out))
+            total = total + (jacobian.push(steps) * left_out).sum(0)
         return total
 
+    first, second = splits(outputs.units, curvature.sample.seed)
     own = changes(first, FOLDS)
     other = changes(second, _SPARE_FOLDS).where(second < _SPARE_FOLDS, own)
-    value = variance = slopes.new_zeros((), dtype=precision.values.dtype)
-    for (term, scale), moved, again in zip(
-        terms, _moved(terms, own), _moved(terms, other), strict=True
-    ):
-        value = value + scale * moved.log_likelihood()
-        fit, refit = (term.likelihood.log_prob(t.output, term.target) for t in (moved, again))
-        gaps = scale * current(term.weight, fit) * (fit - refit)
-        variance = variance + gaps.square().sum() / 2 * FOLDS / _SPARE_FOLDS
-    if not math.isfinite(value + variance):
+    value = curvature.survey.log_likelihood - fit + outputs.fit(own)[0]
+    # What each unit's log likelihood gains from one split to the other, by the midpoint rule.
+    gains = still.index_add(0, outputs.units, outputs.fit((own + other) / 2)[1] * (other - own))
+    stderr = gains.norm().item() * math.sqrt(FOLDS / _SPARE_FOLDS / 2)
+    if not math.isfinite(value + stderr):
         raise NonFiniteError("The cross-validated log likelihood is not finite.")
-    return value.item(), variance.sqrt().item()
+    return value, stderr
 
 
 def bytes_per_fold(curvature: Curvature) -> int:
@@ -69,25 +63,65 @@ def bytes_per_fold(curvature: Curvature) -> int:
     return 16 * side * next(iter(curvature.weights.values())).element_size()
 
 
-def splits(terms: list[Term], seed: int) -> Iterator[Tensor]:
-    """Two random splits of the examples, each as the fold of every output element."""
+def splits(units: Tensor, seed: int) -> Iterator[Tensor]:
+    """Two random splits into folds, in which elements with the same unit stay together."""
     generator = torch.Generator().manual_seed(seed)
-    widths = torch.cat([torch.full((len(t.output),), t.output[0].numel()) for t in terms])
     for _ in range(2):
-        folds = torch.randperm(len(widths), generator=generator) % FOLDS
-        yield folds.repeat_interleave(widths).to(terms[0].output.device)
+        yield (torch.randperm(int(units.max()) + 1, generator=generator) % FOLDS).to(units)[units]
 
 
-def _slope(term: Term) -> Tensor:
-    with torch.enable_grad():
-        output = term.output.detach().requires_grad_()
-        return torch.autograd.grad(replace(term, output=output).log_likelihood(), output)[0]
+class _Outputs:
+    """The outputs that the weights move, as one vector in the order of ``Products``' rows.
 
+    Attributes:
+        units: For each element, the number of its example. If the rows of some output are not
+            examples, as with flattened tokens, then the number of its batch.
+    """
 
-def _moved(terms: list[tuple[Term, float]], changes: Tensor) -> Iterator[Term]:
-    parts = changes.split([term.output.numel() for term, _ in terms])
-    for (term, _), part in zip(terms, parts, strict=True):
-        yield replace(term, output=term.output + part.view(term.output.shape))
+    def __init__(self, curvature: Curvature) -> None:
+        survey, batches = curvature.survey, curvature.sample.batches
+        if survey.n_data > 1.1 * survey.n_examples:
+            raise SetupError(
+                f"Cross-validation needs all {survey.n_data} examples, and the batches hold "
+                f"{survey.n_examples}."
+            )
+        self._terms: list[tuple[Term, float]] = []
+        by_example, by_batch, start, rows_are_examples = [], [], 0, True
+        for index, terms in enumerate(curvature.passes):
+            for term, scale in zip(terms, survey.scales, strict=True):
+                if is_live(term):
+                    self._terms.append((term.detached(), scale))
+                    rows, width = len(term.output), term.output[0].numel()
+                    by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
+                    by_batch.append(torch.full((rows * width,), index))
+                    rows_are_examples &= bool(term.n_data) or examples_in(batches[index]) in (
+                        None,
+                        rows,
+                    )
+            start += max(len(term.output) for term in terms)
+        if not rows_are_examples and len(batches) < FOLDS:
+            raise SetupError(
+                f"The outputs' rows are not examples, so cross-validation leaves out whole batches "
+                f"and needs {FOLDS}, not {len(batches)}. Use smaller batches, or do not flatten "
+                "the output in `marglik_step`."
+            )
+        units = torch.cat(by_example if rows_are_examples else by_batch)
+        self.units = units.unique(return_inverse=True)[1].to(curvature.ranks.device)
+
+    def fit(self, changes: Tensor) -> tuple[float, Tensor]:
+        """The log likelihood if the outputs change by this much, and its gradient in them."""
+        with torch.enable_grad():
+            changes = changes.detach().requires_grad_()
+            parts = changes.split([term.output.numel() for term, _ in self._terms])
+            fits = torch.stack(
+                [
+                    scale
+                    * replace(term, output=term.output + part.view_as(term.output)).log_likelihood()
+                    for (term, scale), part in zip(self._terms, parts, strict=True)
+                ]
+            )
+            (slopes,) = torch.autograd.grad(fits.sum(), changes)
+        return sum(fits.tolist()), slopes
 
 
 def _without(root: Products, left_out: Tensor, block: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,7 @@ from torch import Tensor, nn
 from lightning_marglik.cross_validation import bytes_per_fold, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.curvature.products import has_second_derivative
-from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.errors import MarglikError, NonFiniteError
 from lightning_marglik.estimators import Auto, LogDet, LogDetEstimator
 from lightning_marglik.likelihoods import Gaussian, Likelihood
 from lightning_marglik.objective import Objective
@@ -150,15 +150,18 @@ def assess(
     estimator: LogDetEstimator | None,
     cross_validate: bool | None,
 ) -> Evidence:
-    """A trained model's evidence. ``cross_validate=None`` means where that can be done."""
+    """A trained model's evidence.
+
+    With no word on ``estimator`` or ``cross_validate``, it is cross-validated if it can be.
+    """
     chosen = (estimator or Auto(precise=True)).resolve(curvature)
-    if cross_validate is None:
-        fits = bytes_per_fold(curvature) <= chosen.max_memory
-        cross_validate = estimator is None and fits and has_second_derivative(curvature)
-    if not cross_validate:
-        return Estimate(curvature, prior, chosen).evidence
-    chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False` or a smaller `subset`")
-    value, stderr = cross_validated(curvature, prior.at(curvature.weights)[0], chosen.max_memory)
+    value = stderr = None
+    if cross_validate or (cross_validate is None and estimator is None):
+        # A ValueError is a likelihood's answer to outputs that have left its domain.
+        with nullcontext() if cross_validate else suppress(MarglikError, ValueError):
+            chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False`")
+            precision, _ = prior.at(curvature.weights)
+            value, stderr = cross_validated(curvature, precision, chosen.max_memory)
     evidence = Estimate(curvature, prior, chosen).evidence
     return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
 

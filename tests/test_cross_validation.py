@@ -21,7 +21,7 @@ from tests.networks import Net, build
 
 def folds(n):
     """Which examples each fold holds, under seed 0."""
-    split = next(cross_validation.splits([Term(torch.zeros(n, 1), None, None)], 0))
+    split = next(cross_validation.splits(torch.arange(n), 0))
     return [split == fold for fold in range(cross_validation.FOLDS)]
 
 
@@ -112,6 +112,45 @@ def test_the_tuner_cross_validates_unless_it_is_given_an_estimator():
     assert compare({"asked": asked, "quick": quick}).by == "information"
     with pytest.raises(SetupError, match=r"\['quick'\] with `cross_validate=True`"):
         compare({"asked": asked, "quick": quick}, by="cross_validation")
+
+
+class Repeated(nn.Module):
+    """Each example is a run of equal tokens, so a fold that splits one leaks its label."""
+
+    def __init__(self, flatten):
+        super().__init__()
+        self.net, self.flatten = mlp(), flatten
+
+    def marglik_step(self, batch):
+        output, target = (
+            self.net(batch[0])[:, None].expand(-1, 8, -1),
+            batch[1][:, None].expand(-1, 8),
+        )
+        return (output.flatten(0, 1), target.flatten()) if self.flatten else (output, target)
+
+
+def test_flattened_tokens_stay_with_their_example(float64):
+    _, x, y = build("mlp", 20)
+    whole, flat = (cross_validated(Repeated(flatten), x, y, 1) for flatten in (False, True))
+    assert flat.cross_validated == approx(whole.cross_validated)
+    assert flat.cross_validated_stderr == approx(whole.cross_validated_stderr)
+    with pytest.raises(SetupError, match="smaller batches"):
+        cross_validated(Repeated(True), x, y, 10)
+
+
+def test_a_term_that_the_weights_do_not_move_counts_with_its_fit(float64):
+    line, x, y, options = fitted_line(40)
+    both = Net(None, line=line)
+    both.marglik_step = lambda b: [Term(o, b[1], Gaussian(0.5)) for o in (line(b[0]), 0 * b[1])]
+    one, two = (cross_validated(model, x, y, **options) for model in (line, both))
+    assert two.cross_validated == approx(
+        one.cross_validated + Normal(0, 0.5).log_prob(y).sum().item()
+    )
+
+
+def test_a_sample_is_refused():
+    with pytest.raises(SetupError, match="needs all 100 examples"):
+        cross_validated(*build("mlp"), n_data=100)
 
 
 def test_past_the_memory_limit_it_is_refused():

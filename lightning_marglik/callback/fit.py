@@ -47,7 +47,6 @@ class Fit:
     ) -> None:
         self.trainer, self._settings = trainer, settings
         self._ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
-        self._template = Sample([], self._ranks)  # Its copies share what they learn of the graph.
         self.reservoir = Reservoir(trainer, settings.seed)
         first, module = self._sample([batch]), trainer.lightning_module
         with isolate_rng(include_cuda=False), self._ranks.together():
@@ -137,8 +136,7 @@ class Fit:
         """The seed follows from the step, so a resumed run draws what the whole run would have."""
         seed = random.Random(f"{self._settings.seed} {self.trainer.global_step}").getrandbits(31)
         size = self._settings.n_data or training_size(self.trainer)  # Loaders may be reloaded.
-        n_data = None if isinstance(size, str) else int(size)
-        return replace(self._template, batches=batches, n_data=n_data, seed=seed)
+        return Sample(batches, self._ranks, None if isinstance(size, str) else int(size), seed)
 
     def _limit_sample(self, n_data: int, per_batch: int) -> int:
         """Set how many batches to keep, and return how many examples that is."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_marglik.batches import tensors_in
 from lightning_marglik.callback.decay import own_decay
 from lightning_marglik.callback.penalty import Penalty
 from lightning_marglik.callback.settings import Settings
@@ -226,8 +227,10 @@ class Run:
 
     def _estimator(self, curvature: Curvature) -> LogDetEstimator:
         """Choosing takes passes of its own, so it is done once for a problem's size."""
-        batches = curvature.ranks.gather(len(curvature.sample.batches))
-        size = (*curvature.weights, *batches, curvature.sample.n_data)
+        batches = curvature.sample.batches
+        numbers = sum(tensor.numel() for tensor in tensors_in(batches))
+        shares = curvature.ranks.gather((len(batches), numbers.bit_length()))
+        size = (*curvature.weights, *shares, curvature.sample.n_data)
         if size not in self._resolved:
             self._resolved[size] = self.settings.estimator.resolve(curvature)
         return self._resolved[size]

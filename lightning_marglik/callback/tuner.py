@@ -150,7 +150,7 @@ class MarginalLikelihoodTuner(Callback):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
             cross_validate: Whether to find ``Evidence.cross_validated``, by which ``compare``
                 ranks best. It costs about 300 epochs. By default only with the default
-                estimator, and if memory and the network's second derivative allow it.
+                estimator, and only where it can be done.
         """
         with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
             return assess(*parts, estimator, cross_validate)

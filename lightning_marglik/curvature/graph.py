@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
@@ -19,18 +20,29 @@ Consumer = tuple[Node, int, int]
 
 
 class Saved:
-    """What an operation saved for its backward pass, as attributes: ``input``, ``stride``...
+    """What ``node`` saved for its backward pass, as attributes: ``input``, ``stride``..."""
 
-    It is read at once, because activation checkpointing allows no reading inside a backward pass.
-    """
-
-    def __init__(self, node: Node) -> None:
-        for name in _saved_names(type(node)):
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        for name in _saved_names(node.__class__):
             setattr(self, name.removeprefix("_saved_"), getattr(node, name))
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
+
+
+def read_saved(nodes: Iterable[Node]) -> dict[Node, Saved]:
+    """Read inside a backward pass of its own, for the sake of activation checkpointing.
+
+    That reruns a block for every read outside a pass. In a pass it reruns it once, but allows
+    only one read of each tensor, which a real pass needs for itself.
+    """
+    found: dict[Node, Saved] = {}
+    trigger = torch.zeros((), requires_grad=True)
+    trigger.register_hook(lambda _: found.update({n: Saved(n) for n in dict.fromkeys(nodes)}))
+    trigger.backward()
+    return found
 
 
 @cache
@@ -69,16 +81,10 @@ class Graph:
         """The operations that take ``leaf`` directly."""
         return self._leaves.get(leaf, [])
 
-    def saved_bytes(self) -> int:
-        """The memory that the operations hold for their backward passes, weights aside."""
-        values = [value for node in self.consumers for value in vars(Saved(node)).values()]
-        weights = {leaf.untyped_storage().data_ptr() for leaf in self._leaves}
-        storages = [
-            v.untyped_storage() for v in values if isinstance(v, Tensor) and not v.is_sparse
-        ]
-        return sum(
-            {s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in weights}.values()
-        )
+    def saved_tensors(self) -> list[Tensor]:
+        """What the operations hold for their backward passes."""
+        values = (v for saved in read_saved(self.consumers).values() for v in vars(saved).values())
+        return [value for value in values if isinstance(value, Tensor)]
 
     def distances(self) -> dict[Node, int]:
         """The longest path from each operation to an output."""
@@ -94,3 +100,9 @@ class Graph:
                     if waiting[producer] == 0:
                         ready.append(producer)
         return distance
+
+
+def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """The bytes behind the dense ones of ``tensors``, by address. Views count once."""
+    dense = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)
+    return {storage.data_ptr(): storage.nbytes() for storage in dense}

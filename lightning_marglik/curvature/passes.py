@@ -1,6 +1,6 @@
 """Run the model on a sample's batches, as few times as flat memory allows."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.batches import examples_in, prepared
-from lightning_marglik.curvature.graph import Graph
-from lightning_marglik.curvature.sites import SiteFinder
+from lightning_marglik.curvature.graph import Graph, storages
 from lightning_marglik.curvature.survey import Survey, Surveyor
 from lightning_marglik.objective import Objective, Term
 from lightning_marglik.priors import layer_of
@@ -27,7 +26,6 @@ class Sample:
         n_data: The size of the whole data set, or ``None`` if the batches are all of it.
         seed: For everything random in an estimate. The same on every rank.
         tick: Called after each batch of each pass, to show progress.
-        finders: One for each term. Samples of one model may share them.
     """
 
     batches: Sequence[Any]
@@ -35,7 +33,6 @@ class Sample:
     n_data: int | None = None
     seed: int = 0
     tick: Callable[[], object] = field(default=lambda: None)
-    finders: dict[int, SiteFinder] = field(default_factory=lambda: defaultdict(SiteFinder))
 
     def run(self, objective: Objective, index: int) -> list[Term]:
         """Run the model on one batch. It gives the same outputs every time."""
@@ -64,7 +61,7 @@ class Passes:
         self._objective, self._sample = objective, sample
         self.surveyor = Surveyor(objective, weights)
         self._room = _FEATURE_BYTES if len(set(map(layer_of, weights))) == 1 else 0
-        self._kept: dict[int, list[Term]] = {}
+        self._kept: dict[int, tuple[list[Term], dict[Tensor, int]]] = {}
         self._latest: dict[int, list[Term]] = {}
 
     def __iter__(self) -> Iterator[list[Term]]:
@@ -91,15 +88,23 @@ class Passes:
             self._sample.tick()
 
     def _terms(self, index: int) -> list[Term]:
-        if terms := self._kept.get(index) or self._latest.get(index):
+        terms, versions = self._kept.get(index, ([], {}))
+        if any(tensor._version != version for tensor, version in versions.items()):
+            self.forget()  # The model changes a tensor in place as it runs.
+        elif terms := terms or self._latest.get(index, []):
             return terms
         self._latest.clear()
         self._latest[index] = terms = self._sample.run(self._objective, index)
         if index == len(self.surveyor):
             self.surveyor.add(terms, examples_in(self._sample.batches[index]))
             if self._room > 0:
-                self._room -= Graph(term.output for term in terms).saved_bytes()
-                self._room -= sum(term.output.nbytes + term.target.nbytes for term in terms)
-            if self._room > 0:
-                self._kept[index] = terms
+                self._keep(index, terms)
         return terms
+
+    def _keep(self, index: int, terms: list[Term]) -> None:
+        saved = Graph(term.output for term in terms).saved_tensors()
+        held = storages([*saved, *(part for term in terms for part in (term.output, term.target))])
+        weights = storages(self._objective.model.parameters())
+        self._room -= sum(size for address, size in held.items() if address not in weights)
+        if self._room > 0:
+            self._kept[index] = terms, {tensor: tensor._version for tensor in saved}

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lightning_marglik.curvature.graph import storages
 from lightning_marglik.curvature.linearization import Linearization
 from lightning_marglik.curvature.sample import Curvature
 from lightning_marglik.errors import SetupError
@@ -135,15 +136,14 @@ def has_second_derivative(curvature: Curvature) -> bool:
 
 def _graph_bytes(curvature: Curvature, kind: str) -> int:
     """What the first batch keeps alive between products. Also checks that they are right."""
-    storages: dict[int, int] = {}
+    held: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        if not tensor.is_sparse:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        held.update(storages([tensor]))
         return tensor.detach()
 
     curvature.passes.forget()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         for batch in curvature.first_batch(kind):
             batch.check_push()
-    return sum(storages.values())
+    return sum(held.values())

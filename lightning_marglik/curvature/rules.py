@@ -25,9 +25,9 @@ class Rule(ABC):
         shape: The operand's shape.
     """
 
-    def __init__(self, node: Any, slot: int) -> None:
-        self.node, self.saved = node, Saved(node)
-        producer, result = node.next_functions[slot]
+    def __init__(self, saved: Saved, slot: int) -> None:
+        self.node, self.saved = saved.node, saved
+        producer, result = self.node.next_functions[slot]
         self.shape = tuple(producer._input_metadata[result].shape)
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Product(Rule):
         return self.as_operand(self.transposed_gradients(inputs, delta).mT)
 
     def transposed_gradients(self, inputs: Tensor, delta: Tensor) -> Tensor:
-        """Each example's gradient, as ``(examples, groups, in, out)``. That order is the quicker."""
+        """Each example's gradient, as ``(examples, groups, in, out)``. That order is quicker."""
         return torch.einsum("brtgi,brtgo->bgio", inputs, delta)
 
     @abstractmethod
@@ -150,15 +150,15 @@ class Broadcast(Rule):
 
     def __init__(
         self,
-        node: Any,
+        saved: Saved,
         slot: int,
         other: Callable[[Saved], Tensor] | None = None,
         *,
         factor: float = 1,
     ) -> None:
-        super().__init__(node, slot)
+        super().__init__(saved, slot)
         self.other, self.factor = other, factor
-        self.output_shape = tuple(node._input_metadata[0].shape)
+        self.output_shape = tuple(self.node._input_metadata[0].shape)
         spare = (1,) * (len(self.output_shape) - len(self.shape))
         self.shared = [dim for dim, size in enumerate((*spare, *self.shape)) if size == 1]
 
@@ -181,9 +181,9 @@ class PerChannel(Broadcast):
     """One number for each channel, in dimension 1. Rows are ``(rows, positions, channels)``."""
 
     def __init__(
-        self, node: Any, slot: int, other: Callable[[Saved], Tensor] | None = None
+        self, saved: Saved, slot: int, other: Callable[[Saved], Tensor] | None = None
     ) -> None:
-        super().__init__(node, slot, other)
+        super().__init__(saved, slot, other)
         self.shared = [0, *range(2, len(self.output_shape))]
 
     def plain_rows(self, delta: Tensor) -> Tensor:
@@ -241,12 +241,12 @@ def _batch_normalized(saved: Saved) -> Tensor:
     return F.batch_norm(saved.input, *statistics, training=saved.training, eps=epsilon)
 
 
-def _convolution(node: Any, slot: int) -> Rule:
-    return (TransposedConvolution if node._saved_transposed else Convolution)(node, slot)
+def _convolution(saved: Saved, slot: int) -> Rule:
+    return (TransposedConvolution if saved.transposed else Convolution)(saved, slot)
 
 
-RULES: dict[tuple[str, int], Callable[[Any, int], Rule]] = {
-    ("AddmmBackward0", 0): lambda node, slot: Broadcast(node, slot, factor=node._saved_beta),
+RULES: dict[tuple[str, int], Callable[[Saved, int], Rule]] = {
+    ("AddmmBackward0", 0): lambda saved, slot: Broadcast(saved, slot, factor=saved.beta),
     ("AddmmBackward0", 2): Matmul,
     ("MmBackward0", 1): Matmul,
     ("ConvolutionBackward0", 1): _convolution,
@@ -261,7 +261,7 @@ RULES: dict[tuple[str, int], Callable[[Any, int], Rule]] = {
     ("NativeLayerNormBackward0", 1): partial(Broadcast, other=_row_normalized),
     ("NativeLayerNormBackward0", 2): Broadcast,
     ("AddBackward0", 0): Broadcast,
-    ("AddBackward0", 1): lambda node, slot: Broadcast(node, slot, factor=node._saved_alpha),
+    ("AddBackward0", 1): lambda saved, slot: Broadcast(saved, slot, factor=saved.alpha),
     ("MulBackward0", 0): partial(Broadcast, other=lambda saved: saved.other),
     ("MulBackward0", 1): partial(Broadcast, other=lambda saved: saved.self),
     ("PreluKernelBackward0", 1): partial(Broadcast, other=lambda saved: saved.self.clamp(max=0)),

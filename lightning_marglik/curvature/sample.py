@@ -1,5 +1,7 @@
 """The curvature of a sample of batches: what an estimator consumes."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TypeVar
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization
 from lightning_marglik.curvature.passes import Passes, Sample
+from lightning_marglik.curvature.sites import SiteFinder
 from lightning_marglik.curvature.survey import Survey, is_live
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective, Term
@@ -28,6 +31,8 @@ class Curvature:
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
         self.objective, self.sample, self.ranks = objective, sample, sample.ranks
         self.passes = Passes(objective, weights, sample)
+        self._finders: dict[int, SiteFinder] = defaultdict(SiteFinder)
+        self._scales: list[float] | None = None
         first = self.ranks.gather((len(self.passes.first()), self.passes.surveyor.used))
         self._has_one_term = all(terms == 1 for terms, _ in first)
         uses_all = any(len(used) == len(weights) for _, used in first if used)
@@ -63,22 +68,18 @@ class Curvature:
 
     def batches(self, kind: str) -> Iterator[Linearization]:
         """Linearise each term on each of this rank's batches. Every pass gives the same."""
-        return self._batches(kind, self.survey.scales)
-
-    def unscaled_batches(self, kind: str) -> Iterator[Linearization]:
-        """Like :meth:`batches`, for ``G / self.scale``. That needs no survey before the pass."""
-        return self._batches(kind, [1.0]) if self._has_one_term else self.batches(kind)
-
-    @property
-    def scale(self) -> float:
-        """What the sum over :meth:`unscaled_batches` lacks."""
-        return self.survey.scales[0] if self._has_one_term else 1.0
-
-    def _batches(self, kind: str, scales: list[float]) -> Iterator[Linearization]:
-        draw = self._sign_stream()
+        scales, draw = self._scales or self.survey.scales, self._sign_stream()
         for terms in self.passes:
             yield from self._linearize(terms, scales, kind, draw)
             del terms  # Let this batch's graph go before the next one is built.
+
+    def unscaled(self) -> "Curvature":
+        """``G`` over its one term's scale, which needs no survey first. With more terms, itself."""
+        if not self._has_one_term:
+            return self
+        own = copy.copy(self)
+        own._scales = [1.0]
+        return own
 
     def _linearize(
         self, terms: list[Term], scales: list[float], kind: str, draw: Callable[[Tensor], Tensor]
@@ -86,7 +87,7 @@ class Curvature:
         for index, (term, scale) in enumerate(zip(terms, scales, strict=True)):
             if is_live(term):
                 signs = draw(term.output) if kind == "fisher" else None
-                finder = self.sample.finders[index]
+                finder = self._finders[index]
                 yield Linearization(term, scale, self.weights, kind, signs, finder)
 
     def _sign_stream(self) -> Callable[[Tensor], Tensor]:

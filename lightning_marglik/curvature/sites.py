@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from lightning_marglik.curvature.graph import Consumer, Graph
+from lightning_marglik.curvature.graph import Consumer, Graph, read_saved
 from lightning_marglik.curvature.ownership import Ownership, measure, sketch
 from lightning_marglik.curvature.rules import RULES, Broadcast, Matmul, Rule
+from lightning_marglik.likelihoods.base import widened
 
 Path = tuple[tuple[Any, int], ...]
 """Operations between a weight and a site, each with the result that leads on."""
@@ -50,7 +51,8 @@ class Site:
             return self._kept[examples]
         if (rows := self.rule.inputs()) is None:
             return None
-        inputs = self.rule.expand(self.ownership.sort(rows)[examples])
+        inputs = self.ownership.sort(rows)[examples]
+        inputs = self.rule.expand(widened(inputs) if inputs.is_floating_point() else inputs)
         if len(inputs) == self.ownership.examples and inputs.numel() <= _PART:
             self._kept = inputs
         return inputs
@@ -104,7 +106,10 @@ def plain_linear(sites: list[Site] | None) -> Site | None:
 
 
 class SiteFinder:
-    """Finds a term's sites. It remembers row orders so batches of one shape measure them once."""
+    """Finds a term's sites. It remembers row orders, so batches of one shape measure them once.
+
+    It serves one state of the weights: training can open a path that mixes examples.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Hashable, list[Ownership | None]] = {}
@@ -115,8 +120,9 @@ class SiteFinder:
         """The sites of each weight that ``output`` uses, or ``None`` if some use has no rule."""
         graph = Graph([output])
         uses = {name: graph.uses(weight) for name, weight in weights.items() if weight in graph}
-        reachable = (pair for consumers in uses.values() for pair in _reachable(graph, consumers))
-        rules = {(node, slot): RULES[node.name(), slot](node, slot) for node, slot in reachable}
+        operands = [pair for consumers in uses.values() for pair in _reachable(graph, consumers)]
+        saved = read_saved(node for node, _ in operands)
+        rules = {(n, slot): RULES[n.name(), slot](saved[n], slot) for n, slot in operands}
         owners = dict(zip(rules, self._ownership(output, list(rules.values())), strict=True))
         owned = {key: (rules[key], owner) for key, owner in owners.items() if owner}
         return {name: _follow(graph, owned, own, ()) or None for name, own in uses.items()}
@@ -150,18 +156,20 @@ def sweep(
     if not readers:
         return []
     edges = [GradientEdge(node, 0) for node, _ in readers]
-    if torch.is_grad_enabled():  # The record of the pass holds every gradient anyway.
-        deltas = torch.autograd.grad(output, edges, cotangent, create_graph=True)
-        return [read(delta) for (_, read), delta in zip(readers, deltas, strict=True)]
     readings: dict[int, Tensor] = {}
 
     def note(index: int, deltas: tuple[Tensor, ...]) -> None:
-        readings[index] = readers[index][1](deltas[0])
+        readings[index] = readers[index][1](widened(deltas[0]))
 
     with ExitStack() as hooks:
         for index, (node, _) in enumerate(readers):
             hooks.enter_context(node.register_prehook(partial(note, index)))
-        torch.autograd.backward(output, cotangent, retain_graph=True, inputs=edges)
+        if torch.is_grad_enabled():  # `backward` would warn. `grad` stops short of the last nodes.
+            deltas = torch.autograd.grad(output, edges, cotangent, create_graph=True)
+            for index in sorted(set(range(len(readers))) - set(readings)):
+                note(index, (deltas[index],))
+        else:
+            torch.autograd.backward(output, cotangent, retain_graph=True, inputs=edges)
     return [readings[index] for index in range(len(readers))]
 
 

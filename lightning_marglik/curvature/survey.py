@@ -69,16 +69,18 @@ class Surveyor:
             self.used |= {name for name, weight in self._weights.items() if weight in graph}
             self._inner |= {name for name, h in tuned.items() if h.value in graph}
         self._sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
-        self._sums.append(torch.stack([_sums(term, objective, examples) for term in terms]))
-        _require_same_terms([self._sums[0], self._sums[-1]])
+        sums = torch.stack([_sums(term, objective, examples) for term in terms]).cpu().double()
+        if not sums.isfinite().all():
+            raise NonFiniteError("The log likelihood of a sampled batch is not finite.")
+        _require_same_terms([*self._sums[:1], sums])
+        self._sums.append(sums)
         if tuned or not self._kept:
             self._kept.append([term.detached() for term in terms])
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
         own_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
-        own_sums = [batch.cpu().double() for batch in self._sums]
-        shares = ranks.gather((own_sums, self._sizes, self.used, self._inner, own_sizes))
+        shares = ranks.gather((self._sums, self._sizes, self.used, self._inner, own_sizes))
         all_sums, sizes, used, inner, all_sizes = zip(*shares, strict=True)
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")
@@ -88,8 +90,6 @@ class Surveyor:
         sets = [int(own or n_data or seen) for own, seen in pairs]
         n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
         scales = torch.where(masses > 0, n_observations / masses, 0) / self._objective.temperature
-        if not (scales @ fits).isfinite():
-            raise NonFiniteError("The log likelihood of the sampled batches is not finite.")
         if n_observations == 0:
             raise NonFiniteError("The sampled batches hold no observation.")
         return Survey(

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_marglik.curvature.graph import Graph, Saved
+from lightning_marglik.curvature.graph import Graph, Saved, read_saved
 
 Changes = Sequence[Tensor | None]
 """How an operation's input, weight and bias change. ``None`` is no change."""
@@ -23,12 +23,14 @@ Changes = Sequence[Tensor | None]
 @contextmanager
 def quick_tangents(output: Tensor) -> Iterator[None]:
     """A backward pass from ``output`` that is recorded in this block gets the quick rules."""
+    nodes = [node for node in Graph([output]).consumers if node.name() in _RULES]
     with ExitStack() as hooks:
-        for node in Graph([output]).consumers:
-            rule = _RULES.get(node.name())
-            # With the batch's own statistics, BatchNorm is left to torch.
-            if rule and not getattr(node, "_saved_training", False):
-                hooks.enter_context(node.register_hook(partial(_rerecord, rule, Saved(node))))
+        for node, saved in read_saved(nodes).items():
+            # BatchNorm on the batch's own statistics, and mixed precision, are left to torch.
+            is_mixed = saved.weight is not None and saved.weight.dtype != saved.input.dtype
+            if not (getattr(saved, "training", False) or is_mixed):
+                hook = partial(_rerecord, _RULES[node.name()], saved)
+                hooks.enter_context(node.register_hook(hook))
         yield
 
 

@@ -1,9 +1,7 @@
 """The contract between the evidence and a log-determinant estimator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -121,6 +119,10 @@ class AdditiveEstimator(LogDetEstimator):
     over ranks and the gradient in every hyperparameter then come from this class.
     """
 
+    needs_only_ratio: ClassVar[bool] = False
+    """Whether scaling ``G`` and ``Λ`` alike leaves the estimate as it is. If so, ``G`` is summed
+    before its scale is known, which saves a forward pass over the sample. It is not inherited."""
+
     @abstractmethod
     def statistics(self, batch: Linearization) -> Statistics:
         """One batch's share of the sums."""
@@ -135,17 +137,14 @@ class AdditiveEstimator(LogDetEstimator):
 
     def totals(self, curvature: Curvature) -> Statistics:
         """The sums over all batches and ranks."""
-        return self._sum(curvature, curvature.batches(self.curvature))
-
-    def _sum(self, curvature: Curvature, batches: Iterable[Linearization]) -> Statistics:
-        totals = curvature.total(map(self.statistics, batches))
+        totals = curvature.total(map(self.statistics, curvature.batches(self.curvature)))
         require_finite(*totals.values())
         return totals
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        # A multiple of G is a fraction of Λ, so the scale may be found during the pass.
-        batches = partial(curvature.unscaled_batches, self.curvature)
-        totals, scale = self._sum(curvature, batches()), curvature.scale
+        summed = curvature.unscaled() if vars(type(self)).get("needs_only_ratio") else curvature
+        totals = self.totals(summed)
+        scale = 1.0 if summed is curvature else curvature.survey.scales[0]
         values = precision.values.clone().requires_grad_()
         tracked = {
             k: v.requires_grad_()
@@ -159,7 +158,9 @@ class AdditiveEstimator(LogDetEstimator):
         )
         # The chain rule, batch by batch: a second pass differentiates each batch's share.
         cotangents = dict(zip(tracked, slopes, strict=True))
-        gradient = curvature.hypergradient(inner(self.statistics(b), cotangents) for b in batches())
+        gradient = curvature.hypergradient(
+            inner(self.statistics(batch), cotangents) for batch in summed.batches(self.curvature)
+        )
         return LogDet(value.item(), -slope * precision.values, gradient)
 
 
@@ -173,7 +174,7 @@ def inner(statistics: Statistics, cotangents: Statistics) -> Tensor:
 
 def require_finite(*tensors: Tensor) -> None:
     """Raise before a factorisation fails on NaN with a message that says less."""
-    if not torch.stack([tensor.sum() for tensor in tensors]).isfinite().all():
+    if tensors and not torch.stack([tensor.sum() for tensor in tensors]).isfinite().all():
         raise NonFiniteError("The curvature of the sampled batches is not finite.")
 
 

@@ -19,6 +19,8 @@ class Diagonal(AdditiveEstimator):
         'fisher'
     """
 
+    needs_only_ratio = True
+
     def statistics(self, batch: Linearization) -> Statistics:
         diagonals: Statistics = {}
         outputs: Statistics = {}  # A plain Linear's inputs are the same in every column.

@@ -122,6 +122,8 @@ class Blocks(AdditiveEstimator):
     max_factor: int
     inputs_move: bool
 
+    needs_only_ratio = True
+
     def moves(self, key: Any) -> bool:
         return self.inputs_move or key[1] in ("outputs", "own")
 

@@ -24,7 +24,7 @@ class Quadrature(NamedTuple):
 
     Attributes:
         traces: ``vᵀ log(I + S) v`` and ``vᵀ S (I + S)⁻¹ v`` for each probe, as ``(probes, 2)``.
-        errors: Bounds on their errors.
+        errors: Half the widths of intervals that hold their true values.
         lost: ``v - (I + S)^-1/2 v`` for each probe.
     """
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from lightning_marglik import Term
 from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import Auto
 from lightning_marglik.likelihoods import Categorical, Gaussian
 from tests.callback.test_penalty import assert_same
 from tests.modules import (
@@ -227,3 +228,18 @@ def test_runs_that_may_get_no_update_say_so():
     stop = EarlyStopping("marglik/log_evidence", patience=0, min_delta=99)
     with pytest.warns(UserWarning, match="made no update"):
         fit(Plain(), tuner(burn_in=0.5), stop, max_epochs=20)
+
+
+def test_the_default_estimator_is_chosen_again_when_sequences_grow():
+    class Curriculum(Plain):
+        def forward(self, x):
+            return self.net(x).mT
+
+        def train_dataloader(self):
+            shape = 32, (2, 50)[self.current_epoch]
+            return DataLoader(TensorDataset(torch.randn(*shape, 4), torch.randint(3, shape)), 16)
+
+    callback = tuner(estimator=Auto(), every_n_epochs=1)
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1, **QUIET}
+    L.Trainer(callbacks=[callback], **options).fit(Curriculum())
+    assert [record["estimator"][:4] for record in callback.history] == ["Exac", "KFAC"]

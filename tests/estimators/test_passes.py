@@ -6,17 +6,19 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_marglik import log_evidence
 from lightning_marglik.curvature import Curvature, Sample, passes
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.estimators import KFAC, Diagonal, Exact
+from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.estimators import KFAC, SLQ, Diagonal, Exact
 from lightning_marglik.estimators.factors import packed_gram, unpacked
 from lightning_marglik.likelihoods import Categorical, GeneralizedCrossEntropy
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from tests import dense
-from tests.networks import NETWORKS, build, headed
+from tests.networks import NETWORKS, Net, bare, build, headed
 
 BATCHES = 6
 
@@ -57,6 +59,63 @@ def test_one_batchs_graph_is_alive_at_a_time(estimator):
     log_evidence(model, dense.in_batches(x, y, 4), likelihood="categorical", estimator=estimator)
     assert len(alive) >= BATCHES
     assert max(alive) == 0
+
+
+@pytest.mark.parametrize("kind", [KFAC, Diagonal])
+def test_a_sample_with_no_fit_is_reported_as_such(kind):
+    model, x, y = build("mlp")
+    options = {"likelihood": "categorical", "estimator": kind()}
+    x[-1] = torch.nan  # In a batch of a shape of its own.
+    with pytest.raises(NonFiniteError, match="log likelihood"):
+        log_evidence(model, dense.in_batches(x, y, 7), **options)
+    with pytest.raises(NonFiniteError, match="no observation"):
+        log_evidence(model, [(x[:0], y[:0])], **options)
+
+
+def test_a_subclass_sees_the_curvature_at_its_own_scale(float64):
+    class Damped(Diagonal):
+        def log_det(self, statistics, precision):
+            return super().log_det({name: d + 1 for name, d in statistics.items()}, precision)
+
+    model, x, y = build("mlp")
+    found = log_evidence(model, [(x, y)], likelihood="categorical", estimator=Damped(), n_data=90)
+    assert found.log_det == approx((10 * dense.ggn(model, x, y).diag() + 1).log1p().sum().item())
+
+
+def test_a_checkpointed_block_is_not_rerun_for_each_of_its_layers():
+    def calls(depth):
+        block, seen = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))), []
+        block.register_forward_pre_hook(lambda *_: seen.append(None))
+        model = Net(lambda m, x: checkpoint(m.block, x, use_reentrant=False)[:, :3], block=block)
+        log_evidence(model, [build("mlp")[1:]], likelihood="categorical", estimator=KFAC())
+        return len(seen)
+
+    assert calls(6) == calls(2)
+
+
+def test_kept_graphs_allow_a_layer_that_changes_its_weight_in_place(float64):
+    def clamped(m, x):
+        with torch.no_grad():
+            m.gain.clamp_(-5, 5)
+        return (x[:, :3] * m.gain).sin() * m.gain
+
+    model, (_, x, y) = Net(clamped, gain=bare(3)), build("mlp")
+    found = log_evidence(model, dense.in_batches(x, y, 3), likelihood="categorical")
+    assert found.log_det == approx(dense.log_det_and_effective(dense.ggn(model, x, y), 1.0)[0])
+
+
+@pytest.mark.parametrize("estimator", [KFAC(), SLQ(probes=4, steps=10)], ids=lambda e: e.name)
+def test_autocast_inside_forward_changes_little(estimator):
+    def value(half):
+        def forward(m, x):
+            with torch.autocast("cpu", enabled=half):
+                return m.net(x)
+
+        options = {"likelihood": "categorical", "estimator": estimator}
+        return log_evidence(Net(forward, net=net), [(x, y)], **options).log_det
+
+    net, x, y = build("layer norm")
+    assert value(True) == approx(value(False), rel=0.03)
 
 
 def linearized(model, x, y, names, work):
