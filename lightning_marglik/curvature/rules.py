@@ -193,7 +193,7 @@ class PerChannel(Broadcast):
         return (delta if inputs is None else delta * inputs).sum((1, 2))
 
     def _rows(self, tensor: Tensor) -> Tensor:
-        return tensor[..., None].flatten(2).mT
+        return _by_position(tensor[..., None], 1).squeeze(2)
 
 
 def _times(factor: float, tensor: Tensor) -> Tensor:
@@ -201,7 +201,9 @@ def _times(factor: float, tensor: Tensor) -> Tensor:
 
 
 def _by_position(images: Tensor, groups: int) -> Tensor:
-    return images.flatten(2).mT.unflatten(-1, (groups, -1))
+    # Not `flatten(2).mT`: for a lone example, its gradient has strides that BatchNorm's backward
+    # pass on the CPU misreads.
+    return images.movedim(1, -1).flatten(1, -2).unflatten(-1, (groups, -1))
 
 
 def _patches(
