@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Site:
     ownership: Ownership
     _kept: Tensor | None = None
 
-    @property
+    @cached_property
     def is_direct(self) -> bool:
         """Whether the operand is the whole weight, at most transposed."""
         return all(node.name() == "TBackward0" for node, _ in self.path)
@@ -67,7 +67,7 @@ class Site:
         """The gradient of the operation's output, as ``(examples, rows, ...)``."""
         return self.ownership.sort(self.rule.rows(delta))
 
-    @property
+    @cached_property
     def is_summable(self) -> bool:
         """Whether a sum over the output's other dimensions gives each example's gradient."""
         rule, ownership = self.rule, self.ownership

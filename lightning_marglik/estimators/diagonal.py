@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.curvature.sites import plain_linear
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to
 from lightning_marglik.priors import Precision
 
@@ -24,17 +25,17 @@ class Diagonal(AdditiveEstimator):
     def statistics(self, batch: Linearization) -> Statistics:
         diagonals: Statistics = {}
         outputs: Statistics = {}  # A plain Linear's inputs are the same in every column.
+        linear = {name: site for name, own in batch.sites.items() if (site := plain_linear(own))}
+        others = [name for name in batch.sites if name not in linear]
         for column in batch.columns():
-            for name in batch.sites:
-                if factors := column.outer_product(name):
-                    add_to(outputs, name, factors[1].square())
-                else:
-                    add_to(diagonals, name, column.squares(name))
-        for name, squares in outputs.items():
-            (site,) = batch.sites[name] or []
-            diagonals[name] = site.to_weight(
-                (squares.T @ site.inputs().flatten(1).square()).T[None]
-            )[0]
+            for name, site in linear.items():
+                delta = column.delta(site)
+                add_to(outputs, name, delta * delta)
+            for name in others:
+                add_to(diagonals, name, column.squares(name))
+        for name, site in linear.items():
+            squares = outputs[name].flatten(1).T @ site.inputs().flatten(1).square()
+            diagonals[name] = site.to_weight(squares.T[None])[0]
         return diagonals
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:

@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STRIP_ROWS, _MOST_STRIPS = 48, 8
+_STRIP_ROWS, _MOST_STRIPS = 128, 8
 
 
 def packed_gram(rows: Tensor) -> Tensor:
     """``rowsᵀ rows`` for each group in ``(groups, rows, side)``, as ``(groups, 1, numbers)``."""
+    if rows.shape[-1] <= _STRIP_ROWS:
+        return (rows.mT @ rows).view(len(rows), 1, -1)
     strips = [rows[..., own].mT @ rows[..., : own.stop] for own in _strips(rows.shape[-1])]
     return torch.cat([strip.flatten(1) for strip in strips], 1)[:, None]
 
@@ -53,5 +55,6 @@ def spectrum(factor: Tensor) -> Tensor:
 
 
 def _strips(side: int) -> list[slice]:
-    height = 16 * math.ceil(max(_STRIP_ROWS, side / _MOST_STRIPS) / 16)
+    count = min(_MOST_STRIPS, math.ceil(side / _STRIP_ROWS))
+    height = 16 * math.ceil(side / count / 16)
     return [slice(start, min(start + height, side)) for start in range(0, side, height)]

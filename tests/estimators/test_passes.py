@@ -171,7 +171,7 @@ def test_a_column_gives_the_gradient_at_a_site_that_it_did_not_keep():
     torch.testing.assert_close(at_bias, at_weight)
 
 
-@pytest.mark.parametrize("side", [1, 47, 48, 49, 200, 1001])
+@pytest.mark.parametrize("side", [1, 127, 128, 129, 200, 1100])
 def test_a_packed_factor_unpacks_to_the_gram_matrix(side, float64):
     rows = torch.randn(2, 5, side)
     torch.testing.assert_close(unpacked(packed_gram(rows), side), rows.mT @ rows)
