@@ -62,7 +62,10 @@ class Curvature:
         return [[size[kind in PER_OUTPUT] for size in rank] for rank in self.survey.sizes]
 
     def first_batch(self, kind: str) -> list[Linearization]:
-        """Linearise this rank's first batch, if it has one, to look at the network."""
+        """Linearise this rank's first batch, if it has one, to look at the network.
+
+        Its curvature is not scaled to the data set.
+        """
         terms = self.passes.first()
         return list(self._linearize(terms, [1.0] * len(terms), kind, self._sign_stream()))
 

@@ -85,7 +85,10 @@ class LogDetEstimator(ABC):
         """Estimate the log determinant over ``curvature.weights``."""
 
     def resolve(self, curvature: Curvature, growth: float = 1.0) -> "LogDetEstimator":
-        """The estimator that does the work, on a sample ``growth`` times this large."""
+        """The estimator that does the work, on a sample ``growth`` times this large.
+
+        A run asks again only when the weights in use, or the sample's size, have changed.
+        """
         return self
 
     def remembering(self, memory: dict[str, Any]) -> "LogDetEstimator":
