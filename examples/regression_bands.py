@@ -41,7 +41,8 @@ def fit(depth: int, x: Tensor, y: Tensor, epochs: int) -> tuple[Posterior, float
     model, loader = Regressor(depth), DataLoader(TensorDataset(x, y), len(x))
     tuner = MarginalLikelihoodTuner(likelihood="gaussian")
     quiet_trainer(epochs, tuner).fit(model, loader)
-    return tuner.posterior(model, loader), tuner.evidence(model, loader).value
+    evidence = tuner.evidence(model, loader, cross_validate=False)
+    return tuner.posterior(model, loader), evidence.value
 
 
 def coverage(posterior: Posterior) -> float:

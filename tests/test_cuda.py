@@ -48,6 +48,18 @@ def test_the_evidence_equals_the_cpus(name, estimator):
 
 
 @on_cuda
+@pytest.mark.parametrize("name", ["batch norm", "transformer"])
+def test_cross_validation_equals_the_cpus(name):
+    model, x, y = build(name, 30)
+    options = {"likelihood": "categorical", "estimator": Diagonal(), "cross_validate": True}
+    on_gpu, on_cpu = (
+        log_evidence(own, dense.in_batches(x, y, 8), **options).cross_validated
+        for own in (copy.deepcopy(model).cuda(), model)
+    )
+    assert on_gpu == approx(on_cpu, rel=0.02)
+
+
+@on_cuda
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_tuning_and_prediction_equal_the_cpus(precision, fused):
