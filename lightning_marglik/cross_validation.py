@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_marglik.batches import examples_in
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
-from lightning_marglik.curvature.survey import is_live
+from lightning_marglik.curvature.survey import examples_of, is_live
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.objective import Term
 from lightning_marglik.priors import Precision
@@ -94,10 +94,7 @@ class _Outputs:
                     rows, width = len(term.output), term.output[0].numel()
                     by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
                     by_batch.append(torch.full((rows * width,), index))
-                    rows_are_examples &= bool(term.n_data) or examples_in(batches[index]) in (
-                        None,
-                        rows,
-                    )
+                    rows_are_examples &= examples_of(term, examples_in(batches[index])) == rows
             start += max(len(term.output) for term in terms)
         if not rows_are_examples and len(batches) < FOLDS:
             raise SetupError(

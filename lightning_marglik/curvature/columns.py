@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.rules import Lookup, Product
+from lightning_marglik.curvature.rules import Broadcast, Lookup, Product
 from lightning_marglik.curvature.sites import Site, lone, plain_linear, sweep
 
 Visitors = Mapping[Site, Callable[[Tensor], None]]
@@ -45,7 +45,7 @@ class Column:
         self._kept -= set(self._summed.values())
         readers: dict[Site, Callable[[Tensor], Any]] = {
             **dict.fromkeys(self._kept, _itself),
-            **{site: site.summed for site in self._summed.values()},
+            **{site: cast(Broadcast, site.rule).summed for site in self._summed.values()},
             **{site: functools.partial(_visit, site, visit) for site, visit in visitors.items()},
         }
         readings = sweep(output, cotangent, [(s.rule.node, read) for s, read in readers.items()])

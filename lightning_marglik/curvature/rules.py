@@ -172,6 +172,12 @@ class Broadcast(Rule):
         products = delta if inputs is None else delta * inputs
         return products.sum(1).reshape(len(delta), *self.shape)
 
+    def summed(self, delta: Tensor) -> Tensor:
+        """The gradient for each index of the output's first dimension, without making rows."""
+        products = delta * self.other(self.saved) if self.other else delta
+        sums = products.sum(self.shared[1:]) if self.shared[1:] else products
+        return _times(self.factor, sums).reshape(len(delta), *self.shape)
+
     def _rows(self, tensor: Tensor) -> Tensor:
         shared_first = tensor.movedim(self.shared, list(range(len(self.shared))))
         return shared_first.reshape(-1, math.prod(self.shape))
@@ -235,12 +241,18 @@ def _row_normalized(saved: Saved) -> Tensor:
     return _standardized(x.reshape(inverse_std.numel(), -1), inverse_std).reshape(x.shape)
 
 
+def batch_norm_epsilon(saved: Saved) -> float:
+    """cuDNN's operation has another name for it."""
+    return saved.eps if hasattr(saved, "eps") else saved.epsilon
+
+
 def _batch_normalized(saved: Saved) -> Tensor:
     statistics = saved.running_mean, saved.running_var
     if saved.training:
         statistics = None, None
-    epsilon = saved.eps if hasattr(saved, "eps") else saved.epsilon
-    return F.batch_norm(saved.input, *statistics, training=saved.training, eps=epsilon)
+    return F.batch_norm(
+        saved.input, *statistics, training=saved.training, eps=batch_norm_epsilon(saved)
+    )
 
 
 def _convolution(saved: Saved, slot: int) -> Rule:

@@ -69,7 +69,7 @@ class Site:
 
     @cached_property
     def is_summable(self) -> bool:
-        """Whether a sum over the output's other dimensions gives each example's gradient."""
+        """Whether :meth:`Broadcast.summed` gives each example's gradient."""
         rule, ownership = self.rule, self.ownership
         in_order = ownership.index is None and not ownership.interleaved
         return (
@@ -78,14 +78,6 @@ class Site:
             and rule.shared[:1] == [0]
             and rule.output_shape[0] == ownership.examples
         )
-
-    def summed(self, delta: Tensor) -> Tensor:
-        """Each example's gradient, if it :attr:`is_summable`."""
-        rule: Any = self.rule
-        products = delta * rule.other(rule.saved) if rule.other else delta
-        sums = products.sum(rule.shared[1:]) if rule.shared[1:] else products
-        sums = sums if rule.factor == 1 else rule.factor * sums
-        return sums.reshape(len(delta), *rule.shape)
 
     def to_weight(self, gradients: Tensor) -> Tensor:
         """Carry a stack of gradients from the operand back to the weight."""

@@ -110,6 +110,11 @@ def is_live(term: Term) -> bool:
     return term.output.requires_grad and term.output.numel() > 0
 
 
+def examples_of(term: Term, in_batch: int | None) -> int:
+    """The tuner's N counts the loader's examples, also where tokens are flattened or masked."""
+    return len(term.output) if term.n_data or in_batch is None else in_batch
+
+
 def _tensors(term: Term) -> list[Tensor]:
     return [part for part in (term.output, term.target, term.weight) if isinstance(part, Tensor)]
 
@@ -142,8 +147,7 @@ def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
             "the module does not. Build the likelihood once, as an attribute of the module."
         )
     output, target, likelihood = term.output, term.target, term.likelihood
-    # The tuner's N counts the loader's examples, also where tokens are flattened or masked.
-    examples = len(output) if term.n_data or in_batch is None else in_batch
+    examples = examples_of(term, in_batch)
     if not len(output):
         return output.new_tensor([examples, 0, 0, 0])
     count, mass = likelihood.count(output, target), likelihood.mass(output, target)

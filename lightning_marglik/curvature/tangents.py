@@ -7,7 +7,7 @@ than the rest. So their backward passes are recorded with the rules below in pla
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature.graph import Graph, Saved, read_saved
+from lightning_marglik.curvature.rules import batch_norm_epsilon
 
 Changes = Sequence[Tensor | None]
 """How an operation's input, weight and bias change. ``None`` is no change."""
@@ -36,19 +37,16 @@ def quick_tangents(output: Tensor) -> Iterator[None]:
 
 def _convolution(saved: Saved, x: Tensor | None, weight: Tensor | None, bias: Any = None) -> Tensor:
     geometry = saved.stride, saved.padding, saved.dilation, saved.transposed, saved.output_padding
-    own = None
+    parts = [] if x is None else [torch.convolution(x, saved.weight, None, *geometry, saved.groups)]
     if weight is not None or bias is not None:
         weight = torch.zeros_like(saved.weight) if weight is None else weight
-        own = torch.convolution(saved.input, weight, bias, *geometry, saved.groups)
-    passed = (
-        None if x is None else torch.convolution(x, saved.weight, None, *geometry, saved.groups)
-    )
-    return _sum(own, passed)
+        parts.append(torch.convolution(saved.input, weight, bias, *geometry, saved.groups))
+    return reduce(Tensor.add_, parts)
 
 
 def _batch_norm(saved: Saved, x: Tensor | None, gain: Any = None, bias: Any = None) -> Tensor:
     mean, variance = saved.running_mean, saved.running_var
-    epsilon = saved.eps if hasattr(saved, "eps") else saved.epsilon
+    epsilon = batch_norm_epsilon(saved)
     gain = torch.zeros_like(mean) if gain is None else gain
     own = F.batch_norm(saved.input, mean, variance, gain, bias, eps=epsilon)
     if x is None:
@@ -68,11 +66,6 @@ def _layer_norm(saved: Saved, x: Tensor | None, gain: Any = None, bias: Any = No
     if gain is not None:
         own.addcmul_((saved.input - statistics[0]).mul_(statistics[1]), gain)
     return own if bias is None else own.add_(bias)
-
-
-def _sum(*parts: Tensor | None) -> Tensor:
-    first, *others = (part for part in parts if part is not None)
-    return first.add_(*others) if others else first
 
 
 _RULES: dict[str, Callable[..., Tensor]] = {

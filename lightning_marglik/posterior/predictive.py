@@ -114,7 +114,9 @@ class Posterior:
         with torch.enable_grad():
             output = network(**x) if isinstance(x, Mapping) else network(*x)
             output = torch.atleast_1d(logits_of(output))
-        return Linearization(Term(output, output, Gaussian(1.0)), 1.0, weights, "ggn", None, finder)
+        return Linearization(
+            Term(output, output, Gaussian(1.0)), 1.0, weights, "jacobian", None, finder
+        )
 
     def _moments(self, batch: Linearization) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each output or, over classes, of each one's log odds."""
