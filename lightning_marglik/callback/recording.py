@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_marglik.curvature.graph import Graph
-from lightning_marglik.curvature.guard import widen
+from lightning_marglik.curvature.isolation import widen
 
 
 @dataclass

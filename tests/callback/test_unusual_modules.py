@@ -140,7 +140,7 @@ def test_input_dropout_passes_the_check():
     assert tuned(module).history
 
 
-def test_state_that_forward_keeps_is_left_alone():
+def test_an_attribute_that_forward_sets_is_left_alone():
     class Carrying(Plain):
         def forward(self, x):
             self.carried = getattr(self, "carried", 0) / 2 + x.mean()
