@@ -81,8 +81,7 @@ def main() -> None:
     run("untuned")
     tuner = MarginalLikelihoodTuner(likelihood="categorical")
     model, train = run("tuned", tuner)
-    for name, value in tuner.hyperparameters.items():
-        print(f"{name} = {value:.3g}, a weight decay of {value / LABELS:.2g}")
+    print(tuner.report())
 
     figure, axes = plt.subplots(1, 3, figsize=(11, 3), layout="constrained")
     plotting.plot_hyperparameters(tuner.history, axes[0])

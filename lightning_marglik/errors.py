@@ -1,5 +1,10 @@
 """What this package raises. Each message names the cause and the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
 
 class MarglikError(RuntimeError):
     """The base of every error that this package raises."""
@@ -15,3 +20,14 @@ class TooLargeError(MarglikError):
 
 class NonFiniteError(MarglikError):
     """The evidence or its gradient is NaN or infinite. The tuner skips such an update."""
+
+
+@contextmanager
+def numerical_failures() -> Iterator[None]:
+    """Turn a failed factorisation, an overflow or a value outside its domain into one error."""
+    try:
+        yield
+    except MarglikError:
+        raise
+    except (torch.linalg.LinAlgError, ArithmeticError, ValueError) as error:
+        raise NonFiniteError(f"{type(error).__name__}: {error}") from error

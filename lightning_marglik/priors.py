@@ -73,6 +73,11 @@ class Prior:
         self.mean: dict[str, Tensor] = {}
         self.anchors: list[dict[str, float]] = []
 
+    @property
+    def scale_free(self) -> set[str]:
+        """The anchored weights."""
+        return {name for layer in self.anchors for name in layer}
+
     def groups(self, weights: Collection[str]) -> dict[str, int]:
         """The name and index of each group that holds one of ``weights``."""
         indices = sorted({self.precision.group_of[name] for name in weights})

@@ -65,10 +65,11 @@ class Updater:
             )
             self.optimizer, self.scheduler = _optimizer_and_scheduler(made)
 
-    def __call__(self, estimate: Estimate) -> dict[str, Tensor]:
+    def __call__(self, estimate: Estimate, lean: float) -> dict[str, Tensor]:
         """Return the new declared values, and the precisions as ``"prior_precision"``.
 
-        Call it inside ``guarded``. If it raises, the optimizer is as it was.
+        The precisions' fixed point is multiplied by ``lean``. Call it inside ``guarded``. If it
+        raises, the optimizer is as it was.
         """
         if missing := [name for name in self._declared if name not in estimate.evidence.gradient]:
             raise SetupError(
@@ -77,13 +78,13 @@ class Updater:
                 "make it a plain number."
             )
         precision = self._prior.precision.values
-        target = estimate.log_det.effective_parameters / estimate.squared_norms
+        target = lean * estimate.log_det.effective_parameters / estimate.squared_norms
         values = {_PRIOR: _toward(precision, target)} | self._noise_levels(estimate)
         if self.optimizer is not None:
             before = copy.deepcopy(self.optimizer.state_dict())
             try:
                 values |= self._optimize(self.optimizer, estimate)
-            except NonFiniteError:
+            except Exception:
                 self.optimizer.load_state_dict(before)
                 raise
         if isinstance(self.scheduler, ReduceLROnPlateau):

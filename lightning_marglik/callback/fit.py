@@ -2,6 +2,8 @@
 
 import math
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +22,6 @@ from lightning_marglik.callback.settings import Settings
 from lightning_marglik.callback.size import require_certain_size, training_size
 from lightning_marglik.curvature import Sample
 from lightning_marglik.estimators import Auto
-from lightning_marglik.evidence import Evidence
 from lightning_marglik.ranks import Ranks
 
 # Near a uniform prediction many losses share a gradient, so some later steps are checked too.
@@ -60,10 +61,11 @@ class Fit:
             else:
                 run.begin(trainer.optimizers, first)
         run.apply()
+        schedule.start_sampling(index, self.reservoir.capacity, is_resumed=bool(saved))
         if isinstance(settings.estimator, Auto):
             schedule.space_out(cost)
         how = f"{estimator}, on {n_examples} examples, {schedule.describe()}"
-        rank_zero_info(report.summary(run, trainer.optimizers, plan, how))
+        rank_zero_info(report.summary(run, plan, how))
         self.has_seen_last_batch = False
         self._checked_steps = {*_CHECKED_STEPS, *([] if saved else [trainer.global_step])}
         self._check: LossCheck | None = None
@@ -74,8 +76,9 @@ class Fit:
         """Sample the batch, and watch the step if it is one of the first."""
         run, self.has_seen_last_batch = self.run, False
         self.reservoir.offer(batch, index)
+        run.decay.optimizers = self.trainer.optimizers
         if not run.is_fixed:
-            run.penalty.take_over(self.trainer.optimizers)
+            run.penalty.attach()
         if self.trainer.global_step in self._checked_steps:
             tunes = bool(run.objective.hyperparameters) or not run.is_fixed
             compare = tunes and self._settings.check_loss
@@ -87,15 +90,15 @@ class Fit:
             self._check.before_backward(self._loss_scale())
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Add the prior's gradient. A fused optimizer gets its gradients still scaled."""
+        """Add the tuner's decay. A fused optimizer gets its gradients still scaled."""
         if self._check and self._check.has_seen_a_loss:
             self._judge(self._check)
         if self._factors:
             factors, self._factors = self._factors, []
             # The accumulated batches' shares add up to the step's.
             self.run.note_factor(None if None in factors else sum(filter(None, factors)))
-        scale = self._loss_scale() if optimizer.defaults.get("fused") else 1.0
-        self.run.penalty.add_gradient(optimizer, scale)
+        unscales = getattr(optimizer, "_step_supports_amp_scaling", False)  # As GradScaler asks.
+        self.run.penalty.add(optimizer, self._loss_scale() if unscales else 1.0)
 
     def after_batch(self) -> None:
         """Judge a watched batch that no optimizer step followed."""
@@ -103,16 +106,16 @@ class Fit:
             self._judge(self._check)
         self.has_seen_last_batch = self.trainer.is_last_batch
 
-    def estimate(self, *, update: bool) -> Evidence:
-        """Estimate the evidence on the reservoir, with a progress bar if that takes a while."""
+    @contextmanager
+    def sampled(self) -> Iterator[Sample]:
+        """The reservoir as a sample, with a progress bar if its passes take a while."""
         bar = self.trainer.progress_bar_callback
         quiet = not (bar and self.trainer.is_global_zero and getattr(bar, "is_enabled", True))
         with (
             tqdm(desc="Evidence", unit=" passes", delay=2, leave=False, disable=quiet) as progress,
             isolate_rng(include_cuda=False),
         ):
-            sample = replace(self._sample(self.reservoir.batches()), tick=progress.update)
-            return self.run.estimate(sample, self.trainer.optimizers, update=update)
+            yield replace(self._sample(self.reservoir.batches()), tick=progress.update)
 
     def close(self) -> None:
         """Remove every hook, and let go of the batches."""

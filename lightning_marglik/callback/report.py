@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.optim import Optimizer
 
-from lightning_marglik.callback.decay import own_decay
 from lightning_marglik.callback.run import Run
 from lightning_marglik.evidence import Evidence
 
@@ -16,38 +14,30 @@ EVIDENCE = "marglik/log_evidence"
 _MOST_ELEMENTS = 16  # A larger hyperparameter is logged as its mean.
 
 
-def summary(run: Run, optimizers: Sequence[Optimizer], plan: Mapping[str, str], how: str) -> str:
-    """Say what is tuned and how, and account for every parameter."""
-    tuned = list(run.objective.hyperparameters) if run.is_fixed else list(run.values)
+def summary(run: Run, plan: Mapping[str, str], how: str) -> str:
+    """Say what is tuned, on which weights, and how."""
+    tuned = [*([] if run.is_fixed else ["the weight decay"]), *run.objective.hyperparameters]
     losses = " + ".join(type(likelihood).__name__ for likelihood in run.likelihoods)
+    sizes = {name: parameter.numel() for name, parameter in run.parameters.items()}
     lines = [
-        f"MarginalLikelihoodTuner tunes {_some(tuned) or 'nothing'}",
-        f"likelihood: {losses}, N = {run.survey.n_data}",
-        f"estimator: {how}",
+        f"MarginalLikelihoodTuner tunes {_some(tuned) or 'nothing'}.",
+        f"Evidence: {losses}, N = {run.survey.n_data:,}, over "
+        f"{sum(sizes[name] for name in plan):,} of {sum(sizes.values()):,} weights.",
+        f"Estimator: {how}.",
     ]
-    decay, subset = own_decay(optimizers, coupled_only=False), set(run.subset)
-    treatments: dict[str, list[str]] = {}
-    for name, parameter in run.parameters.items():
-        if name in plan:
-            treatment = plan[name]
-        elif not parameter.requires_grad or parameter not in decay:
-            treatment = "left out, not trained"
-        else:
-            treatment = "left out, " + ("not used" if name in subset else "not in the subset")
-        treatments.setdefault(treatment, []).append(name)
-    for treatment, names in treatments.items():
-        count = sum(run.parameters[name].numel() for name in names)
-        lines.append(f"{treatment}: {count:,} weights in {_some(names)}")
-    if anchored := [name for layer in run.prior.anchors for name in layer if name in plan]:
-        lines.append(f"judged at their first norm, as they feed a normalisation: {_some(anchored)}")
-    replaced = sorted({decay[run.parameters[name]] for name in plan} - {0})
-    if replaced and not run.is_fixed:
-        values = ", ".join(f"{value:g}" for value in replaced)
-        lines.append(f"The tuned prior takes over from the optimizer's weight_decay ({values}).")
-    return "\n  ".join(lines)
+    return "\n  ".join(lines if run.is_fixed else [*lines, f"Decay: {_decay_plan(run)}."])
 
 
-def log(trainer: Trainer, evidence: Evidence, values: Mapping[str, Tensor]) -> None:
+def _decay_plan(run: Run) -> str:
+    start = "the given precision" if run.decay.state.is_whole else "your optimizer's own"
+    if run.settings.apply == "all":
+        return f"{start} until the first update, then the whole prior in its place"
+    return f"{start} until the first update, then only what training lacks is added"
+
+
+def log(
+    trainer: Trainer, evidence: Evidence, values: Mapping[str, Tensor], decay: Mapping[str, float]
+) -> None:
     """Report to the loggers, the progress bar and ``trainer.callback_metrics``, at once.
 
     ``LightningModule.log`` would drop a mid-epoch value that misses ``log_every_n_steps``.
@@ -55,7 +45,7 @@ def log(trainer: Trainer, evidence: Evidence, values: Mapping[str, Tensor]) -> N
     logged = {
         EVIDENCE: evidence.value / evidence.n_data,
         "marglik/effective_parameters": evidence.effective_parameters,
-    }
+    } | {f"marglik/{name}": value for name, value in decay.items()}
     for name, value in values.items():
         logged[f"marglik/{name}"] = value.mean().item()
         if 1 < value.numel() <= _MOST_ELEMENTS:
@@ -80,6 +70,6 @@ def record(
     } | fields
 
 
-def _some(names: Sequence[str], most: int = 8) -> str:
+def _some(names: Sequence[str], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -1,6 +1,8 @@
 """One fit's tuning: the prior, the weights that it covers, and their updates."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,20 +10,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_marglik.batches import tensors_in
-from lightning_marglik.callback.decay import own_decay
-from lightning_marglik.callback.penalty import Penalty
 from lightning_marglik.callback.settings import Settings
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.scale import scale_free
 from lightning_marglik.curvature.survey import Survey
-from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.errors import SetupError, numerical_failures
+from lightning_marglik.estimators import Auto, LogDetEstimator
+from lightning_marglik.estimators.auto import CappedKFAC
 from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
+from lightning_marglik.residuals import measure_residuals
 from lightning_marglik.subsets import select
+from lightning_marglik.tuning import rules
+from lightning_marglik.tuning.decay import Decay, DecayState
+from lightning_marglik.tuning.optimizers import coupled_decay
+from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.update import Updater
 
 
@@ -62,7 +68,13 @@ class Run:
         self._calibration: dict[str, Any] = {}
         self._resolved: dict[Hashable, LogDetEstimator] = {}
         self._own_decay: dict[int, float] = {}
-        self.penalty = Penalty(self.prior)
+        self.decay = Decay(
+            self.prior,
+            applies_all=settings.apply == "all",
+            is_given=settings.prior_precision is not None,
+        )
+        self.decay.optimizers = optimizers
+        self.penalty = Penalty(self.decay)
         self.updater = Updater(
             self.objective,
             self.prior,
@@ -128,38 +140,76 @@ class Run:
     def apply(self) -> None:
         """Make training feel the present prior."""
         if not self.is_fixed:
-            self.penalty.cover(
+            self.decay.cover(
                 {name: self.parameters[name] for name in self.covered}, self.decay_scale
             )
 
-    def estimate(
-        self, sample: Sample, optimizers: Sequence[Optimizer], *, update: bool
-    ) -> Evidence:
-        """Estimate the evidence, and maybe move the hyperparameters. If it raises, none moves."""
+    def measure(self, sample: Sample) -> Evidence:
+        """Estimate the evidence, and change nothing."""
+        with self._estimating(sample, dict(self._calibration)) as (estimate, _):
+            return estimate.evidence
+
+    def update(self, sample: Sample) -> tuple[Evidence, dict[str, Any]]:
+        """Move the hyperparameters and the decay. If it raises, nothing moves.
+
+        Returns the evidence before the move, and what the history keeps of the decision.
+        """
+        calibration = dict(self._calibration)
+        with self._estimating(sample, calibration) as (estimate, estimator):
+            survey = estimate.curvature.survey
+            findings: dict[str, Any] = {}
+            if self.is_fixed:
+                values = self.updater(estimate, lean=1.0)
+            else:
+                values, findings = self._decide(estimate, estimator)
+        self._calibration = calibration
+        self._n_data = survey.n_data
+        self._has_moved = True
+        self.covered = survey.used
+        self.n_observations = survey.n_observations
+        self.prior.precision.values.copy_(values.pop("prior_precision"))
+        self.restore(values)
+        if self.is_fixed:
+            self.read_precision(self.decay.optimizers)
+        self.apply()
+        return estimate.evidence, findings
+
+    @contextmanager
+    def _estimating(
+        self, sample: Sample, calibration: dict[str, Any]
+    ) -> Iterator[tuple[Estimate, LogDetEstimator]]:
+        optimizers = self.decay.optimizers
         if self.is_fixed:
             self.read_precision(optimizers)
-        calibration = dict(self._calibration)
-        with guarded(self.objective, self._candidates(optimizers), sample.ranks) as weights:
+        with (
+            guarded(self.objective, self._candidates(optimizers), sample.ranks) as weights,
+            numerical_failures(),
+        ):
             curvature = Curvature(self.objective, weights, sample)
             estimator = self._estimator(curvature).remembering(calibration)
-            estimate = Estimate(curvature, self.prior, estimator)
-            values = self.updater(estimate) if update else {}
-        if update:
-            self._calibration, self._n_data, self._has_moved = (
-                calibration,
-                curvature.survey.n_data,
-                True,
-            )
-            self.covered, self.n_observations = (
-                curvature.survey.used,
-                curvature.survey.n_observations,
-            )
-            self.prior.precision.values.copy_(values.pop("prior_precision"))
-            self.restore(values)
-            if self.is_fixed:
-                self.read_precision(optimizers)
-            self.apply()
-        return estimate.evidence
+            yield Estimate(curvature, self.prior, estimator), estimator
+
+    def _decide(
+        self, estimate: Estimate, estimator: LogDetEstimator
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        residuals = measure_residuals(estimate.curvature, self.prior)
+        units = self.decay.measure_units(estimate.curvature.ranks)
+        lean = rules.lean(residuals) if self._leans(estimator) else 1.0
+        values = self.updater(estimate, lean)
+        precision = values["prior_precision"]
+        felt = residuals.pull / max((precision @ estimate.squared_norms).item(), 1e-30)
+        self.decay.state = self.decay.decide(precision, felt, residuals, units)
+        return values, {
+            "felt": felt,
+            "hardness": residuals.hardness,
+            "has_begun_to_fit": rules.has_begun_to_fit(residuals),
+            "depth": residuals.depth,
+        }
+
+    def _leans(self, estimator: LogDetEstimator) -> bool:
+        """A chosen estimator is taken at its word, and plain K-FAC counts too many as it is."""
+        is_default = isinstance(self.settings.estimator, Auto) and self.settings.fixed_point
+        return is_default and self.decay.is_deep and not isinstance(estimator, CappedKFAC)
 
     def plan(self, first: Sample, n_examples: int) -> tuple[str, dict[str, str], float]:
         """The estimator's name, its treatment of each weight, and an update's cost in epochs.
@@ -207,6 +257,7 @@ class Run:
             "called": self.called,
             "calibration": self._calibration,
             "updater": self.updater.state_dict(),
+            "decay": asdict(self.decay.state),
         }
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -224,6 +275,7 @@ class Run:
         self.covered, self.n_observations = state["covered"], state["n_observations"]
         self.loss_factor, self.called = state["loss_factor"], state["called"]
         self.updater.load_state_dict(state["updater"])
+        self.decay.state = DecayState(**state["decay"])
 
     def _estimator(self, curvature: Curvature) -> LogDetEstimator:
         """Choosing takes passes of its own, so it is done once for a problem's size."""
@@ -236,7 +288,7 @@ class Run:
         return self._resolved[size]
 
     def _trainable(self, optimizers: Sequence[Optimizer]) -> list[str]:
-        trained = own_decay(optimizers, coupled_only=False)
+        trained = coupled_decay(optimizers)
         return [name for name, p in self.parameters.items() if p.requires_grad and p in trained]
 
     def _candidates(self, optimizers: Sequence[Optimizer]) -> list[str]:
@@ -244,7 +296,7 @@ class Run:
         return [name for name in self._trainable(optimizers) if name in subset]
 
     def _decay_by_group(self, optimizers: Sequence[Optimizer]) -> dict[int, float]:
-        decay = own_decay(optimizers, coupled_only=True)
+        decay = coupled_decay(optimizers)
         largest: dict[int, float] = {}
         for name, index in self.prior.precision.group_of.items():
             if value := decay.get(self.parameters[name]):
@@ -260,6 +312,6 @@ class Run:
         if saved:  # The optimizers may have gained groups since.
             names = [name.partition("/")[2] for name in saved["precision"]]
             return {name: names[index] for name, index in saved["group_of"].items()}
-        decay = own_decay(optimizers, coupled_only=True)
+        decay = coupled_decay(optimizers)
         labels = {name: f"decay_{decay.get(self.parameters[name], 0):g}" for name in self.subset}
         return labels if len(set(labels.values())) > 1 else group_labels(self.subset, "scalar")

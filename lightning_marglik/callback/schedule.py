@@ -9,6 +9,8 @@ from lightning_marglik.callback.settings import Settings
 from lightning_marglik.errors import SetupError
 
 _FEWEST_UPDATES = 15
+_BURN_IN, _OPEN_ENDED_BURN_IN = 0.1, 2  # A fraction of the run, and epochs.
+_LIGHTNINGS_EPOCHS = 1000  # What it sets `max_epochs` to for a run that is stopped otherwise.
 
 
 class Schedule:
@@ -19,19 +21,17 @@ class Schedule:
 
     Attributes:
         owed: The epochs whose update has not run yet.
+        is_late: Whether one that ``every_n_steps`` asked for has had to wait.
     """
 
     def __init__(self, trainer: Trainer, settings: Settings, saved: dict[str, Any] | None) -> None:
         self._trainer, self._every_n_steps = trainer, settings.every_n_steps
         self._epochs, self._steps = _length(trainer)
-        self._burn_in = (settings.burn_in, math.inf)
-        if isinstance(settings.burn_in, float) and settings.burn_in > 0:
-            if min(self._epochs, self._steps) == math.inf:
-                raise SetupError(
-                    f"`burn_in={settings.burn_in}` is a fraction of training, which has no set "
-                    "length. Set `max_epochs` or `max_steps`, or give `burn_in` in whole epochs."
-                )
-            self._burn_in = (settings.burn_in * self._epochs, settings.burn_in * self._steps)
+        self._is_open_ended = _may_stop_early(trainer)
+        self._burn_in = self._limits_of_burn_in(settings.burn_in)
+        self._short_until = (0.0, 0.0)
+        self._batches_seen = 0
+        self.is_late = False
         self._every_n_epochs = settings.every_n_epochs or 1
         self._is_chosen = settings.every_n_epochs is not None
         # SWA adds an epoch that only renews BatchNorm's statistics.
@@ -42,6 +42,22 @@ class Schedule:
         if saved:
             self.owed, self._closed, self._first = [*saved["owed"]], saved["closed"], saved["first"]
 
+    @property
+    def is_due(self) -> bool:
+        """Whether to make the owed updates now. They wait for a sample that a resume cut short."""
+        trainer, (batches, step) = self._trainer, self._short_until
+        is_short = self._batches_seen < batches and trainer.global_step < step
+        is_last_epoch = trainer.current_epoch + 1 >= self._epochs and trainer.is_last_batch
+        is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
+        return bool(self.owed) and (is_ending or not is_short)
+
+    def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
+        """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
+        trainer = self._trainer
+        if is_resumed and (self._every_n_steps or batch_index):
+            batches = min(capacity, trainer.num_training_batches)
+            self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
+
     def space_out(self, cost: float) -> None:
         """Unless the user chose, update every ``cost`` epochs, but at least 15 times."""
         if not self._is_chosen and (math.isfinite(self._epochs) or self._steps == math.inf):
@@ -51,7 +67,8 @@ class Schedule:
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
         counts = self._closed < epoch <= self._last_epoch and self._is_burnt_in(epoch + 1)
-        is_its_turn = (epoch - (self._first or 0)) % self._every_n_epochs == 0
+        since = epoch - (self._first or 0)
+        is_its_turn = since % self._interval(since) == 0
         if counts and is_its_turn and not self._every_n_steps:
             self.owed.append(epoch)
         self._closed = max(self._closed, epoch)
@@ -59,6 +76,8 @@ class Schedule:
     def after_batch(self, batch_index: int) -> None:
         """Owe an update if ``every_n_steps`` asks for one."""
         trainer, every = self._trainer, self._every_n_steps
+        self._batches_seen += 1
+        self.is_late = bool(every and self.owed)
         epochs = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches
         if (
             every
@@ -70,14 +89,14 @@ class Schedule:
 
     def describe(self) -> str:
         """For the start-up summary."""
-        every = (
-            f"{self._every_n_steps} step"
-            if self._every_n_steps
-            else f"{self._every_n_epochs} epoch"
+        count, unit = (
+            self._every_n_steps or self._every_n_epochs,
+            "step" if self._every_n_steps else "epoch",
         )
+        every = f"{count} {unit}s" if count > 1 else unit
         epochs, steps = self._burn_in
         burn_in = f"{epochs:g} epochs" if math.isfinite(epochs) else f"{steps:g} steps"
-        return f"every {every}(s), after a burn-in of {burn_in}"
+        return f"every {every}, after a burn-in of {burn_in}"
 
     def problem(self) -> str | None:
         """Why no update would affect training, if that can be known now."""
@@ -100,12 +119,39 @@ class Schedule:
         """Plain values for a checkpoint."""
         return {"owed": list(self.owed), "closed": self._closed, "first": self._first}
 
+    def _limits_of_burn_in(self, burn_in: float | None) -> tuple[float, float]:
+        """In epochs and in steps. Burn-in ends with whichever is passed first."""
+        if burn_in is None:
+            most = _OPEN_ENDED_BURN_IN if self._is_open_ended else math.inf
+            return min(most, _BURN_IN * self._epochs), _BURN_IN * self._steps
+        if isinstance(burn_in, int) or burn_in == 0:
+            return burn_in, math.inf
+        if min(self._epochs, self._steps) == math.inf:
+            raise SetupError(
+                f"`burn_in={burn_in}` is a fraction of training, which has no set length. Set "
+                "`max_epochs` or `max_steps`, or give `burn_in` in whole epochs."
+            )
+        return burn_in * self._epochs, burn_in * self._steps
+
+    def _interval(self, epochs_since_burn_in: int) -> int:
+        """A run that may stop at any time starts with close updates, and then spreads them."""
+        if self._is_chosen or not self._is_open_ended:
+            return self._every_n_epochs
+        return min(self._every_n_epochs, 1 << max(0, epochs_since_burn_in.bit_length() - 3))
+
     def _is_burnt_in(self, epochs: float) -> bool:
         """Once over it stays over, also if a resumed run is made longer."""
         passed = zip((epochs, self._trainer.global_step), self._burn_in, strict=True)
         if self._first is None and any(done > limit + 1e-9 for done, limit in passed):
             self._first = math.ceil(epochs) - 1
         return self._first is not None
+
+
+def _may_stop_early(trainer: Trainer) -> bool:
+    """Whether something other than a count of epochs or steps is likely to end the run."""
+    kinds = {base.__name__ for own in trainer.callbacks for base in type(own).__mro__}  # type: ignore[attr-defined]
+    is_unlimited = trainer.max_epochs in (None, -1, _LIGHTNINGS_EPOCHS) and trainer.max_steps < 0
+    return is_unlimited or not kinds.isdisjoint({"EarlyStopping", "Timer"})
 
 
 def _length(trainer: Trainer) -> tuple[float, float]:

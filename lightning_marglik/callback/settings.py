@@ -14,13 +14,14 @@ class Settings:
     """See :class:`~lightning_marglik.MarginalLikelihoodTuner` for what each one means."""
 
     likelihood: str | Likelihood | None
+    apply: str
     prior: Grouping
     prior_precision: float | dict[str, float] | None
     prior_mean: str
     estimator: LogDetEstimator
     subset: Patterns
     n_data: int | None
-    burn_in: int | float
+    burn_in: int | float | None
     every_n_epochs: int | None
     every_n_steps: int | None
     hyper_steps: int
@@ -36,6 +37,8 @@ class Settings:
             as_likelihood(self.likelihood)
         if isinstance(self.prior, str) and self.prior not in PRIORS:
             raise unknown_prior(self.prior)
+        if self.apply not in ("missing", "all"):
+            raise SetupError(f'`apply` must be "missing" or "all", got {self.apply!r}.')
         if self.prior_mean not in ("zero", "initial"):
             raise SetupError(f'`prior_mean` must be "zero" or "initial", got {self.prior_mean!r}.')
         if self.prior_mean == "initial" and self.prior == "fixed":
@@ -44,7 +47,7 @@ class Settings:
             raise SetupError(
                 f"`estimator` must be an object such as KFAC(), got {self.estimator!r}."
             )
-        if self.burn_in < 0 or (isinstance(self.burn_in, float) and self.burn_in >= 1):
+        if (self.burn_in or 0) < 0 or (isinstance(self.burn_in, float) and self.burn_in >= 1):
             raise SetupError(
                 f"`burn_in` must be a fraction below 1 or a number of epochs, got {self.burn_in}."
             )

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_marglik.callback import report
 from lightning_marglik.callback.fit import Fit
+from lightning_marglik.callback.formats import FORMAT, upgraded
 from lightning_marglik.callback.namespaces import Callback
 from lightning_marglik.callback.results import at_tuned_values
 from lightning_marglik.callback.schedule import Schedule
@@ -24,9 +25,7 @@ from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
-
-FORMAT = 1
-"""The version of the state that the tuner saves in checkpoints."""
+from lightning_marglik.tuning.report import Report, report_on
 
 _REFUSED = (
     "FSDPStrategy",
@@ -41,21 +40,24 @@ class MarginalLikelihoodTuner(Callback):
     """Tunes weight decay and declared hyperparameters during training, by the Laplace evidence.
 
     After burn-in it samples the epoch's batches, estimates the evidence on them, and moves the
-    hyperparameters. It applies the tuned prior to training in place of the optimizer's own decay.
+    hyperparameters. It adds the weight decay that training lacks, or lowers a far too strong one.
 
     Args:
         likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, a ``Likelihood``, or
             ``None`` for the module's only ``Likelihood`` attribute.
+        apply: ``"missing"`` adds only the decay that training lacks. ``"all"`` puts the whole
+            prior in the place of the optimizer's decay, as the papers do.
         prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, parameter-name patterns by group
             name, or ``"fixed"``, which leaves training's own weight decay alone.
-        prior_precision: Where tuning starts: one value, or one for each group. By default what
-            the optimizer's coupled ``weight_decay`` amounts to, or 1 without one.
+        prior_precision: A prior to train under until the first update: one value, or one for
+            each group. By default training is the user's own until then.
         prior_mean: ``"zero"``, or ``"initial"`` to shrink toward the weights at the start.
         estimator: Of the log determinant. By default :class:`~.estimators.Auto`.
         subset: ``"all"``, ``"last_layer"``, or parameter-name patterns. Other weights keep the
             optimizer's own decay.
         n_data: The number of training examples, where the loader does not make it certain.
-        burn_in: A float is a fraction of training, and an int a number of epochs.
+        burn_in: A float is a fraction of training, and an int a number of epochs. By default
+            a tenth of training, and at most 2 epochs if the run may be stopped early.
         every_n_epochs: Between updates. By default 1, or more if the default estimator's updates
             would outweigh the training between them.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
@@ -70,7 +72,8 @@ class MarginalLikelihoodTuner(Callback):
     Attributes:
         hyperparameters: The present values by name, on the CPU.
         history: A dict for each update: ``epoch``, ``step``, ``log_evidence`` per example, the
-            fields of its :class:`Evidence`, and the ``hyperparameters`` that it led to.
+            fields of its :class:`Evidence`, how much of its precision training ``felt``, and the
+            ``hyperparameters`` and ``weight_decay`` that it led to.
 
     Example:
         >>> import lightning as L
@@ -82,13 +85,14 @@ class MarginalLikelihoodTuner(Callback):
         self,
         *,
         likelihood: str | Likelihood | None = None,
+        apply: str = "missing",
         prior: str | dict[str, str | list[str]] = "scalar",
         prior_precision: float | dict[str, float] | None = None,
         prior_mean: str = "zero",
         estimator: LogDetEstimator | None = None,
         subset: str | list[str] = "all",
         n_data: int | None = None,
-        burn_in: int | float = 0.1,
+        burn_in: int | float | None = None,
         every_n_epochs: int | None = None,
         every_n_steps: int | None = None,
         hyper_steps: int = 30,
@@ -101,6 +105,7 @@ class MarginalLikelihoodTuner(Callback):
     ) -> None:
         self.settings = Settings(
             likelihood=likelihood,
+            apply=apply,
             prior=prior,
             prior_precision=prior_precision,
             prior_mean=prior_mean,
@@ -120,14 +125,32 @@ class MarginalLikelihoodTuner(Callback):
         )
         self.history: list[dict[str, Any]] = []
         self.hyperparameters: dict[str, Tensor] = {}
+        self._skipped = 0
         self._saved: dict[str, Any] = {}
         self._fit: Fit | None = None
 
-    def penalty(self) -> Tensor:
-        """The prior's term of the training loss, for those who want to add it themselves.
+    @property
+    def weight_decay(self) -> dict[str, float]:
+        """The decay now in force, as the ``weight_decay`` of the user's own optimizer.
 
-        In a step that backpropagates it, the tuner does not apply the prior again. It is zero
-        before training starts, and with ``prior="fixed"``.
+        The key is ``"weight_decay"``, with ``/<group>`` where the prior has several groups, and
+        ``/<optimizer>`` where optimizers differ in kind. A decay that cannot be put in an
+        optimizer's units is listed beside its own, under ``/penalty``, as an L2 coefficient.
+        Where a group's weights differ, the value is that of those whose decay has changed most.
+        """
+        if self._fit is None:
+            return dict(self._saved.get("weight_decay", {}))
+        return {key: change.now for key, change in self._fit.run.decay.by_group().items()}
+
+    def report(self) -> Report:
+        """What was changed, whether it settled, and anything to distrust. Print it."""
+        return report_on(self.history, self.state_dict())
+
+    def penalty(self) -> Tensor:
+        """The tuner's part of the decay as a term of the loss, for those who add it themselves.
+
+        In a step that backpropagates it, the tuner adds no decay of its own. It is zero while
+        nothing is added, and with ``prior="fixed"``.
         """
         return self._fit.run.penalty.value() if self._fit else torch.zeros(())
 
@@ -187,9 +210,10 @@ class MarginalLikelihoodTuner(Callback):
             )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        _follow_checkpoint_editors(trainer, self)
         self._saved = self.state_dict() if trainer.global_step else {}
         if not self._saved:
-            self.history, self.hyperparameters = [], {}
+            self.history, self.hyperparameters, self._skipped = [], {}, 0
         self._fit, self._schedule = (
             None,
             Schedule(trainer, self.settings, self._saved.get("schedule")),
@@ -202,7 +226,7 @@ class MarginalLikelihoodTuner(Callback):
     ) -> None:
         self._schedule.close(trainer.current_epoch - 1)
         if self._fit is None and not any(map(is_lazy, pl_module.parameters())):
-            with _skipping("a batch at start-up"):
+            with self._skipping("a batch at start-up"):
                 self._fit = Fit(
                     trainer, self.settings, batch, batch_idx, self._schedule, self._saved
                 )
@@ -224,7 +248,7 @@ class MarginalLikelihoodTuner(Callback):
         if self._fit:
             self._fit.after_batch()
             self._schedule.after_batch(batch_idx)
-            if self.settings.every_n_steps and self._schedule.owed:
+            if self.settings.every_n_steps and self._schedule.is_due:
                 self._update(self._fit)
             elif _is_monitored(trainer) and report.EVIDENCE not in trainer.callback_metrics:
                 self._measure(self._fit)
@@ -232,7 +256,7 @@ class MarginalLikelihoodTuner(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.close(trainer.current_epoch)
         if self._fit and self._fit.reservoir:
-            if self._schedule.owed:
+            if self._schedule.is_due:
                 self._update(self._fit)
             elif _is_monitored(trainer):
                 self._measure(self._fit)
@@ -254,10 +278,11 @@ class MarginalLikelihoodTuner(Callback):
         if self._fit:
             self._fit.run.restore(self.hyperparameters)  # Weight averaging averages buffers too.
             self._fit.close()
+            rank_zero_info(str(self.report()))
             if not (self.history or self._schedule.problem()):
                 rank_zero_warn(
                     "MarginalLikelihoodTuner made no update: training stopped before one worked. "
-                    "If it stopped early, give `burn_in` in whole epochs."
+                    "If it stopped early, lower `burn_in`."
                 )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -272,20 +297,19 @@ class MarginalLikelihoodTuner(Callback):
             "format": FORMAT,
             "history": list(self.history),
             "hyperparameters": self.hyperparameters,
+            "weight_decay": self.weight_decay,
+            "own_weight_decay": {key: c.own for key, c in self._fit.run.decay.by_group().items()},
+            "skipped": self._skipped,
             "schedule": self._schedule.state_dict(),
             "run": self._fit.run.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the history and the values now, and the rest when training resumes."""
-        if state_dict.get("format", FORMAT) > FORMAT:
-            raise SetupError(
-                f"The checkpoint's tuner state has format {state_dict['format']}, and this version "
-                f"reads up to {FORMAT}. Upgrade lightning_marglik."
-            )
-        self._saved, self._fit = state_dict, None
-        self.history = list(state_dict.get("history", []))
-        self.hyperparameters = dict(state_dict.get("hyperparameters", {}))
+        self._saved, self._fit = upgraded(state_dict), None
+        self.history = list(self._saved.get("history", []))
+        self.hyperparameters = dict(self._saved.get("hyperparameters", {}))
+        self._skipped = self._saved.get("skipped", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the results and the saved state, and no hold on the Trainer."""
@@ -296,27 +320,47 @@ class MarginalLikelihoodTuner(Callback):
     def _update(self, fit: Fit) -> None:
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
-            with _skipping(f"the update of epoch {epoch}"):
-                evidence = fit.estimate(update=True)
-                self.hyperparameters = fit.run.values
-                step = fit.trainer.global_step
-                self.history.append(report.record(evidence, self.hyperparameters, epoch, step))
-                report.log(fit.trainer, evidence, self.hyperparameters)
-        fit.reservoir.clear()
+            with self._skipping(f"the update of epoch {epoch}"), fit.sampled() as sample:
+                evidence, findings = fit.run.update(sample)
+                self.hyperparameters, decay = fit.run.values, self.weight_decay
+                entry = report.record(
+                    evidence, self.hyperparameters, epoch, fit.trainer.global_step
+                )
+                self.history.append(entry | findings | {"weight_decay": decay})
+                report.log(fit.trainer, evidence, self.hyperparameters, decay)
+        if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
+            fit.reservoir.clear()
 
     @torch.inference_mode(False)
     def _measure(self, fit: Fit) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
-        with _skipping("an estimate"):
-            report.log(fit.trainer, fit.estimate(update=False), self.hyperparameters)
+        with self._skipping("an estimate"), fit.sampled() as sample:
+            report.log(
+                fit.trainer, fit.run.measure(sample), self.hyperparameters, self.weight_decay
+            )
+
+    @contextmanager
+    def _skipping(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError as error:
+            self._skipped += 1
+            rank_zero_warn(f"MarginalLikelihoodTuner skipped {what} and keeps its values. {error}")
 
 
-@contextmanager
-def _skipping(what: str) -> Iterator[None]:
-    try:
-        yield
-    except NonFiniteError as error:
-        rank_zero_warn(f"MarginalLikelihoodTuner skipped {what} and keeps its values. {error}")
+def _follow_checkpoint_editors(trainer: Any, tuner: Callback) -> None:
+    """Move behind callbacks that rewrite checkpoints, such as ``WeightAveraging``.
+
+    Otherwise they would replace the tuned hyperparameters. Lightning is going through the old list.
+    """
+    callbacks = trainer.callbacks
+    last = max(i for i, own in enumerate(callbacks) if _edits_checkpoints(own))
+    before = [own for own in callbacks[: last + 1] if own is not tuner]
+    trainer.callbacks = [*before, tuner, *callbacks[last + 1 :]]
+
+
+def _edits_checkpoints(callback: Any) -> bool:
+    return type(callback).on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"
 
 
 def _is_monitored(trainer: Any) -> bool:

@@ -9,7 +9,6 @@ from lightning_marglik.curvature import Curvature
 from lightning_marglik.estimators.base import LogDet
 from lightning_marglik.estimators.kfac import KFAC
 from lightning_marglik.estimators.slq import SLQ
-from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.priors import Precision
 
 _MOST_USES, _MOST_DRIFT = 9, 30
@@ -21,10 +20,6 @@ class Calibrated(KFAC):
 
     K-FAC counts two or more times too many effective parameters, but the ratio changes slowly.
     It is measured again after 9 uses, or when a precision has moved by a factor of 30.
-
-    A classifier without normalisation layers gets half of the correction, on a log scale. The
-    true evidence is best for the average over the posterior. The single network that training
-    keeps is more confident than that average, and does better with a little more decay.
 
     Attributes:
         ratios: The latest measurement, in plain values. An estimate updates it in place.
@@ -47,10 +42,8 @@ class Calibrated(KFAC):
             else 0
         )
         ratios["uses"] += 1
-        power = 0.5 if _wants_more_decay(curvature, precision) else 1.0
-        value = rough.value * ratios["value"] ** power
-        corrections = precision.values.new_tensor(ratios["effective"]) ** power
-        effective = rough.effective_parameters * corrections
+        value = rough.value * ratios["value"]
+        effective = rough.effective_parameters * precision.values.new_tensor(ratios["effective"])
         overall = effective.sum() / rough.effective_parameters.sum().clamp(min=1e-30)
         return LogDet(
             value=value,
@@ -87,9 +80,3 @@ class Calibrated(KFAC):
             converged=accurate.converged,
         )
         return accurate.products
-
-
-def _wants_more_decay(curvature: Curvature, precision: Precision) -> bool:
-    terms = [term for batch in curvature.survey.terms[:1] for term in batch]
-    regresses = any(curvature.ranks.gather(any(isinstance(t.likelihood, Gaussian) for t in terms)))
-    return not (regresses or precision.factors)

@@ -50,8 +50,15 @@ def spectrum(factor: Tensor) -> Tensor:
     """The eigenvalues of a factor, as ``(groups, side)``."""
     # Unlike eigenvectors, eigenvalues have a stable gradient where they repeat. Rounding errors
     # below zero are removed from the value only, so that repeated zeros share one slope.
-    values = factor if factor.ndim == 2 else torch.linalg.eigvalsh(factor)
+    values = factor if factor.ndim == 2 else _eigenvalues(factor)
     return values - values.detach().clamp(max=0)
+
+
+def _eigenvalues(factor: Tensor) -> Tensor:
+    """At unit scale, because the solver fails where the squares of the entries underflow."""
+    size = factor.detach().diagonal(dim1=1, dim2=2).abs().amax(1, keepdim=True)
+    size = torch.where(size >= torch.finfo(size.dtype).tiny, size, 1)
+    return torch.linalg.eigvalsh(factor / size[..., None]) * size
 
 
 def _strips(side: int) -> list[slice]:

@@ -44,6 +44,17 @@ class Likelihood(nn.Module, ABC):
             "Give the Term a fixed `weight`, or define `log_normalizer` on the likelihood."
         )
 
+    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
+        """Each observation's loss against its hard target, which a perfect fit makes zero.
+
+        The tuner reads from it how strongly training is already regularised.
+        """
+        return -self.log_prob(output, target)
+
+    def label_errors(self, output: Tensor, target: Tensor) -> Tensor | None:
+        """Each hard label minus its predicted probability, if the targets are labels."""
+        return None
+
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         """The mean loss to train on."""
         output = widened(output)

@@ -37,6 +37,12 @@ class Bernoulli(Likelihood):
         tempered = torch.logaddexp(power * F.logsigmoid(output), power * F.logsigmoid(-output))
         return torch.add(*self._shares(output, target)) * tempered
 
+    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
+        return -self.log_prob(output, target > 0.5)
+
+    def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
+        return paired(output, target > 0.5) - output.sigmoid()
+
     def _shares(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         target = paired(output, target)
         return current(self.pos_weight, output) * target, 1 - target

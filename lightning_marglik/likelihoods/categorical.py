@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap, softmax_root
-from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.likelihoods.classes import OverClasses, hardened
 
 
 class Categorical(OverClasses):
@@ -42,8 +42,11 @@ class Categorical(OverClasses):
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        shares = self._shares(labels)
-        return (shares * logits.log_softmax(-1).masked_fill(shares == 0, 0)).sum(-1)
+        return _weighted_log_prob(logits, self._shares(labels))
+
+    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
+        logits, labels, _ = self.read(output, target)
+        return -_weighted_log_prob(logits, hardened(labels) * current(self.weight, labels))
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         logits, labels, dim = self.read(output, target)
@@ -61,3 +64,7 @@ class Categorical(OverClasses):
         """What each class's log probability counts for."""
         smoothed = labels.lerp(labels.mean(-1, keepdim=True), self.label_smoothing)
         return smoothed * current(self.weight, labels)
+
+
+def _weighted_log_prob(logits: Tensor, shares: Tensor) -> Tensor:
+    return (shares * logits.log_softmax(-1).masked_fill(shares == 0, 0)).sum(-1)

@@ -7,6 +7,12 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods.base import Likelihood
 
 
+def hardened(labels: Tensor) -> Tensor:
+    """Each position's likeliest label, or none where it is ignored. Classes are last."""
+    likeliest = labels.argmax(-1, keepdim=True)
+    return torch.zeros_like(labels).scatter(-1, likeliest, labels.any(-1, True).to(labels))
+
+
 class OverClasses(Likelihood):
     """A likelihood whose output holds one logit per class, at one position or many.
 
@@ -43,6 +49,10 @@ class OverClasses(Likelihood):
 
     def count(self, output: Tensor, target: Tensor) -> Tensor:
         return self.read(output, target)[1].any(-1).sum().to(output.dtype)
+
+    def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
+        logits, labels, _ = self.read(output, target)
+        return hardened(labels) - logits.softmax(-1) * labels.any(-1, keepdim=True)
 
     def find_classes(self, output: Tensor, target: Tensor) -> int:
         """The dimension of ``output`` that holds the classes."""

@@ -42,9 +42,11 @@ class Gaussian(Likelihood):
             self.noise.value.clamp_(max=spread.item())
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
-        std = self._std_for(output)
-        residual = (paired(output, target) - output) / std
-        return -residual.square() / 2 - std.log() - math.log(2 * math.pi) / 2
+        log_std = self._std_for(output).log()
+        return -self.misfit(output, target) - log_std - math.log(2 * math.pi) / 2
+
+    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
+        return ((paired(output, target) - output) / self._std_for(output)).square() / 2
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         return self._std_for(output).reciprocal().mul

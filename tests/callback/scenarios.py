@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_marglik import Hyperparameter, Term, log_evidence
@@ -47,6 +48,7 @@ def outcome(trainer, module=Robust, n=48, epochs=3, data=None, accumulate=1, **o
     last = callback.history[-1]
     return callback.hyperparameters | {
         "weights": weights(module),
+        "decay": torch.tensor(list(callback.weight_decay.values())),
         "log_det": torch.tensor(last["log_det"]),
         "value": torch.tensor(last["value"]),
         "examples": torch.tensor(last["n_examples"]),
@@ -92,7 +94,20 @@ def static_graph(trainer):
     return outcome(trainer | {"strategy": strategy}, estimator=Exact())
 
 
+def missing_decay(trainer, sharded=False):
+    optimizer = partial(torch.optim.AdamW, lr=0.05)
+    if sharded and trainer["devices"] > 1:
+        optimizer = partial(
+            ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, lr=0.05, weight_decay=0.01
+        )
+    found = outcome(trainer, partial(Plain, loss=Categorical(), optimizer=optimizer), epochs=8)
+    assert found["decay"] > 0.02
+    return found
+
+
 EQUAL = {
+    "the defaults, with AdamW": missing_decay,
+    "the defaults, with ZeRO": partial(missing_decay, sharded=True),
     "exact, in weight space": partial(outcome, estimator=Exact(), prior="layerwise"),
     "exact, in example space": partial(outcome, estimator=Exact(), n=16),
     "diagonal": partial(outcome, estimator=Diagonal()),

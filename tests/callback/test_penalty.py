@@ -1,4 +1,4 @@
-"""The decay that training feels is the prior, once, however the optimizer is driven."""
+"""The whole prior reaches training once, however the optimizer is driven."""
 
 from functools import partial
 
@@ -65,8 +65,8 @@ def test_under_a_gradient_scaler(fused):
 
 
 def test_the_decay_follows_each_update():
-    module, reference = Plain(), Penalised(decay=1 / 48)
-    callback = tuned(module)
+    module, reference = Plain(), Penalised(decay=0)
+    callback = tuned(module, apply="all")
     for record in callback.history:
         fit(reference, max_epochs=1)
         reference.decay = record["hyperparameters"]["prior_precision"] / 48

@@ -13,13 +13,14 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from pytest import approx
 
 from lightning_marglik import Hyperparameter
-from lightning_marglik.callback.tuner import FORMAT
+from lightning_marglik.callback.formats import FORMAT
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
-from tests.modules import Plain, fit, loader, tuned, tuner, weights
+from tests.modules import Plain, fit, loader, precision, tuned, tuner, weights
 
 FIXTURES = Path(__file__).parents[1] / "checkpoints"
 
@@ -162,10 +163,41 @@ def test_every_released_format_opens_whole(version):
     class Compare(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if trainer.global_step == 6:
-                assert_holds(trainer.callbacks[0].state_dict(), saved)
+                assert_holds(trainer.callbacks[0].state_dict(), saved | {"format": FORMAT})
 
     _, callback = run(Compare(), ckpt_path=path, **options)
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3, 4]
+
+
+def test_a_run_of_format_1_keeps_its_whole_prior_until_the_next_update():
+    path, options = FIXTURES / "format-1.ckpt", {"prior": "layerwise", "prior_mean": "initial"}
+    saved = torch.load(path)["callbacks"]["MarginalLikelihoodTuner"]
+    loaded = tuner()
+    loaded.load_state_dict(saved)
+    assert loaded.report().updates == 2
+
+    class Look(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            seen.append(trainer.callbacks[0].weight_decay["weight_decay/net.0/penalty"])
+            trainer.should_stop = True
+
+    seen = []
+    run(Look(), ckpt_path=path, **options)
+    assert seen[0] == approx(saved["hyperparameters"]["prior_precision/net.0"].item() / 48)
+
+
+@pytest.mark.parametrize(("options", "step"), [({"every_n_steps": 10}, 19), ({}, 23)], ids=str)
+def test_an_update_does_not_rest_on_the_one_batch_since_resuming(options, step):
+    def go(*callbacks, **more):
+        callback, data = tuner(**options), loader(192)
+        fit(Plain(), callback, *callbacks, data=data, max_epochs=4, **more)
+        return callback
+
+    whole = go(saver(every_n_train_steps=1), enable_checkpointing=True)
+    resumed = go(ckpt_path=f"{step}.ckpt")
+    assert len(resumed.history) == len(whole.history)
+    assert min(record["n_examples"] for record in resumed.history) >= 160
+    assert precision(resumed) == approx(precision(whole), rel=0.1)
 
 
 def test_a_newer_format_and_another_prior_are_refused():

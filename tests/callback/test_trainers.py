@@ -104,8 +104,7 @@ def test_weight_averaging_leaves_the_values_alone(averaging, order):
     assert float(module.loss.q) == tuned_q
     saved = torch.load(saver.best_model_path)
     assert saved["callbacks"][callback.state_key]["hyperparameters"]["loss.q"] == tuned_q
-    if order == -1:  # Otherwise the averaging callback has the last word on the saved buffers.
-        assert saved["state_dict"]["loss.q.value"] == tuned_q
+    assert saved["state_dict"]["loss.q.value"] == tuned_q
 
 
 def test_a_fraction_of_max_steps():

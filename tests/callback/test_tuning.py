@@ -152,13 +152,14 @@ def test_logs_history_and_progress_bar(tmp_path):
             "marglik/log_evidence": last["value"] / 48,
             "marglik/effective_parameters": last["effective_parameters"],
             "marglik/prior_precision": precision(callback),
+            "marglik/weight_decay": callback.weight_decay["weight_decay"],
         }
     )
     assert "marglik/log_evidence" in bar.get_metrics(trainer, trainer.lightning_module)
     assert len((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()) == 4
 
 
-def test_the_summary_accounts_for_every_parameter(caplog):
+def test_the_summary_is_a_few_lines_that_count_the_weights(caplog):
     module = Plain(
         mlp(nn.LayerNorm(8), nn.Linear(8, 8).requires_grad_(False)), optimizer=torch.optim.AdamW
     )
@@ -166,17 +167,10 @@ def test_the_summary_accounts_for_every_parameter(caplog):
     with caplog.at_level(logging.INFO):
         tuned(module, estimator=KFAC())
     (summary,) = [message for message in caplog.messages if "tunes" in message]
-    for part in (
-        "tunes prior_precision",
-        "N = 48",
-        "KFAC(ggn)",
-        "Kronecker factors: 67 weights in net.0.weight, net.0.bias, net.4.weight, net.4.bias",
-        "full block: 16 weights in net.1.weight, net.1.bias",
-        "not trained: 72 weights in net.2.weight, net.2.bias",
-        "not used: 1 weights in spare.weight",
-        "takes over from the optimizer's weight_decay (0.01)",
-    ):
+    for part in ("tunes the weight decay", "N = 48", "83 of 156 weights", "KFAC(ggn)"):
         assert part in summary
+    assert len(summary.splitlines()) == 4
+    assert "net." not in summary
 
 
 def test_max_examples_samples_whole_batches():

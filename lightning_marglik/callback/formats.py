@@ -1,0 +1,20 @@
+"""The versions of the state that the tuner saves in checkpoints."""
+
+from typing import Any
+
+from lightning_marglik.errors import SetupError
+
+FORMAT = 2
+
+
+def upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """``state`` in the present format."""
+    version = state.get("format", FORMAT)
+    if version > FORMAT:
+        raise SetupError(
+            f"The checkpoint's tuner state has format {version}, and this version reads up to "
+            f"{FORMAT}. Upgrade lightning_marglik."
+        )
+    if version == 1:  # It knew one way to decay: the whole prior, which stays until an update.
+        state = state | {"format": 2, "run": state["run"] | {"decay": {"is_whole": True}}}
+    return state

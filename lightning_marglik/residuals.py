@@ -1,0 +1,126 @@
+"""What a network's residuals say about its training: how far it has come, and what holds it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.curvature.survey import is_live
+from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.hyperparameters import current
+from lightning_marglik.objective import Term
+from lightning_marglik.priors import Prior
+
+_SUMS = ("pull", "pull_from_mean", "misfit", "constant_misfit", "squares", "sizes")
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Measured in eval mode against hard labels, and scaled to the whole data set.
+
+    Attributes:
+        pull: ``θᵀ∇ log p(D)``, by which the data would still enlarge the weights. At an optimum
+            under a precision ``λ`` it is ``λ‖θ‖²``, and whatever else regularises adds to it.
+        explained: The share of a constant prediction's misfit that the network has removed.
+        hardness: ``2 Σr² / Σ|r|`` for ``r`` = label - probability, up to 1. It is 1 if the network
+            errs as often as it expects to, and near 0 if no example is close to being wrong.
+            ``None`` if the targets are not labels.
+        depth: The power by which the outputs scale with the weight matrices. It is the number of
+            layers in a plain ReLU network, and less with normalisation or skip connections.
+    """
+
+    pull: float
+    explained: float
+    hardness: float | None
+    depth: float
+
+
+def measure_residuals(curvature: Curvature, prior: Prior) -> Residuals:
+    """Take one gradient over the sample. Call it inside ``guarded``, on every rank."""
+    depth = _depth(curvature, prior.scale_free)
+    scales, means = curvature.survey.scales, _RunningMeans()
+    sums = curvature.total(
+        _sums(term, scale, means.add(index, term.output), curvature.weights, prior)
+        for terms in curvature.passes
+        for index, (term, scale) in enumerate(zip(terms, scales, strict=True))
+        if is_live(term)
+    )
+    totals = torch.stack([sums[name] for name in _SUMS])
+    if not totals.isfinite().all():
+        raise NonFiniteError("The gradient on the sampled batches is not finite.")
+    pull, pull_from_mean, misfit, constant, squares, sizes = totals.tolist()
+    return Residuals(
+        # The outputs scale with the whole of a weight, also where the prior has a mean.
+        pull=max(pull, pull_from_mean),
+        explained=(constant - misfit) / abs(constant) if constant else 0.0,
+        hardness=min(1.0, 2 * squares / max(sizes, 1e-30)) if "labelled" in sums else None,
+        depth=depth,
+    )
+
+
+def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
+    """``zᵀ J θ / zᵀ z`` over the matrices, for the outputs ``z`` on each rank's first batch."""
+    weights = curvature.weights
+    others = [name for name, weight in weights.items() if weight.ndim < 2 or name in scale_free]
+    outputs = [term.output for term in curvature.passes.first() if is_live(term)]
+    sums = curvature.total(
+        {
+            "growth": _inner(_gradients(z, z.detach(), weights), weights, without=others),
+            "size": z.square().sum(),
+        }
+        for z in outputs
+    )
+    return (sums["growth"] / sums["size"]).nan_to_num(0, 0, 0).item() if sums else 0.0
+
+
+class _RunningMeans:
+    """Each term's mean output so far, which a batch of one example could not give alone."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, torch.Size], tuple[Tensor | float, int]] = {}
+
+    def add(self, index: int, output: Tensor) -> Tensor:
+        key = index, output.shape[1:]
+        total, count = self._sums.get(key, (0.0, 0))
+        total = total + output.detach().sum(0)
+        self._sums[key] = total, count + len(output)
+        return (total / (count + len(output))).expand_as(output)
+
+
+def _sums(
+    term: Term, scale: float, constant: Tensor, weights: Mapping[str, Tensor], prior: Prior
+) -> dict[str, Tensor]:
+    likelihood, target = term.likelihood, term.target.detach()
+    factor = scale * current(term.weight, term.output).detach()
+    with torch.enable_grad():
+        misfit = factor * likelihood.misfit(term.output, target).sum()
+    gradients = _gradients(misfit, -torch.ones_like(misfit), weights)
+    pull = _inner(gradients, weights, without=prior.scale_free)
+    errors = likelihood.label_errors(term.output, target)
+    sizes = torch.zeros_like(pull) if errors is None else errors.abs()
+    return {
+        "pull": pull,
+        "pull_from_mean": pull - _inner(gradients, prior.mean) if prior.mean else pull,
+        "misfit": misfit.detach(),
+        "constant_misfit": factor * likelihood.misfit(constant, target).sum(),
+        "squares": sizes.square().sum(),
+        "sizes": sizes.sum(),
+    } | ({} if errors is None else {"labelled": torch.ones_like(pull)})
+
+
+def _gradients(
+    output: Tensor, direction: Tensor, weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    slopes = torch.autograd.grad(
+        output, [*weights.values()], direction, retain_graph=True, materialize_grads=True
+    )
+    return {name: slope.to_dense() for name, slope in zip(weights, slopes, strict=True)}
+
+
+def _inner(
+    gradients: Mapping[str, Tensor], points: Mapping[str, Tensor], without: Collection[str] = ()
+) -> Tensor:
+    products = [(g * points[name]).sum() * (name not in without) for name, g in gradients.items()]
+    return torch.stack(products).sum()

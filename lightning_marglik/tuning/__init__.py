@@ -1,0 +1,1 @@
+"""Deciding how much decay training gets, and bringing it to the optimizers. No Lightning here."""

@@ -1,0 +1,141 @@
+"""Bring the decay in force to each optimizer step, exactly once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.likelihoods.base import widened
+from lightning_marglik.tuning.decay import Decay, Slot
+from lightning_marglik.tuning.optimizers import Override, decay_of, innermost
+
+_IN_THE_LOSS = "Add `tuner.penalty()` to the loss that `training_step` backpropagates."
+
+
+class Penalty:
+    """Adds the tuner's part of the decay before a step, unless the loss already holds it."""
+
+    def __init__(self, decay: Decay) -> None:
+        self._decay = decay
+        self._in_loss: set[Tensor] = set()
+        self._applied, self._depth = False, 0
+        self._override: Override | None = None
+        self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
+
+    def value(self) -> Tensor:
+        """``½ Σ decay × ‖θ - mean‖²``. Weights that it is backpropagated to get no second one."""
+        if not (slots := list(self._decay.slots())):
+            return torch.zeros(())
+        decays = [
+            amounts.penalty + amounts.shrink * (self._decay.unit(slot) or 0)
+            for slot, amounts in zip(slots, map(self._decay.amounts, slots), strict=True)
+        ]
+        squares = torch.stack([widened(offset).square().sum() for offset in self._offsets(slots)])
+        total = (squares * squares.new_tensor(decays)).sum() / 2
+        if total.requires_grad:
+            reached = [slot.weight for slot in slots if slot.weight.requires_grad]
+            total.register_hook(lambda _: self._in_loss.update(reached))
+        return total
+
+    @torch.no_grad()
+    def add(self, optimizer: Optimizer, loss_scale: float) -> None:
+        """Decay the weights of ``optimizer``, whose gradients carry ``loss_scale``."""
+        self._applied = True
+        own = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        due = own - self._in_loss
+        self._in_loss -= own
+        slots = [slot for slot in self._decay.slots() if slot.weight in due]
+        if not slots or all(parameter.grad is None for parameter in own):
+            return
+        if optimizer.defaults.get("line_search_fn"):
+            raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
+        if self._decay.state.is_whole:
+            _make_gradients_dense(slots)
+        penalised: dict[float, list[Slot]] = {}
+        shrunk: dict[float, list[Slot]] = {}
+        for slot in (slot for slot in slots if slot.weight.grad is not None):
+            amounts = self._decay.amounts(slot)
+            if amounts.penalty:
+                penalised.setdefault(amounts.penalty * loss_scale, []).append(slot)
+            if amounts.shrink:
+                shrunk.setdefault(-amounts.shrink * float(slot.group["lr"]), []).append(slot)
+        for factor, alike in shrunk.items():
+            torch._foreach_add_([slot.weight for slot in alike], self._reach(alike), alpha=factor)
+        for factor, alike in penalised.items():
+            torch._foreach_add_(_gradients(alike), self._reach(alike), alpha=factor)
+
+    def attach(self) -> None:
+        """From now on, every step of the optimizers has the ``weight_decay`` that is in force."""
+        for optimizer in map(innermost, self._decay.optimizers):
+            if optimizer not in self._hooks:
+                self._hooks[optimizer] = [
+                    optimizer.register_step_pre_hook(self._before_step),
+                    optimizer.register_step_post_hook(self._after_step),
+                ]
+
+    def release(self) -> None:
+        """Leave the optimizers as they were."""
+        self._resume()
+        while self._hooks:
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()
+
+    def _offsets(self, slots: Sequence[Slot]) -> list[Tensor]:
+        return self._decay.prior.offsets({slot.name: slot.weight for slot in slots})
+
+    def _reach(self, slots: Sequence[Slot]) -> list[Tensor]:
+        """The offsets to decay. Short of the whole prior, only where this step has a gradient.
+
+        Nothing would hold the others, such as an embedding's unseen rows, against the decay.
+        """
+        if self._decay.state.is_whole:
+            return self._offsets(slots)
+        return [
+            offset.sparse_mask(gradient.coalesce())
+            if gradient.is_sparse
+            else offset * gradient.bool()
+            for offset, gradient in zip(self._offsets(slots), _gradients(slots), strict=True)
+        ]
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth += 1  # A subclass that calls `super().step()` runs the hooks twice.
+        if self._depth == 1:
+            owns = ((slot, self._decay.amounts(slot).own) for slot in self._decay.slots())
+            changed = {slot.weight: own for slot, own in owns if own != decay_of(slot.group)}
+            self._override = Override(optimizer, changed) if changed else None
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self._resume()
+        if not self._applied and any(
+            innermost(slot.optimizer) is optimizer and slot.weight not in self._in_loss
+            for slot in self._decay.slots()
+        ):
+            raise SetupError(f"A raw optimizer steps without telling callbacks. {_IN_THE_LOSS}")
+        self._applied = False
+
+    def _resume(self) -> None:
+        if self._override:
+            self._override.end()
+        self._override, self._depth = None, 0
+
+
+def _gradients(slots: Sequence[Slot]) -> list[Tensor]:
+    return [slot.weight.grad for slot in slots if slot.weight.grad is not None]
+
+
+def _make_gradients_dense(slots: Sequence[Slot]) -> None:
+    for slot in slots:
+        if isinstance(slot.optimizer, torch.optim.SparseAdam):
+            raise SetupError(
+                f"The whole prior's gradient is dense, which SparseAdam refuses. Leave {slot.name} "
+                "out with `subset=`, or train it with Adam and `sparse=False`."
+            )
+        weight = slot.weight
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()

@@ -1,0 +1,107 @@
+"""What a fit changed, in a few plain lines."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+
+_MOST_NAMES = 3
+_LAST_UPDATES, _MOST_DRIFT = 3, 1.5
+_FAR_LESS = 0.6
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints what the tuner changed, whether that settled, and anything to distrust.
+
+    Attributes:
+        changes: A sentence on the decay, and one on the declared hyperparameters.
+        settled: Whether every value stayed within a factor of 1.5 over the last three updates.
+        cautions: A sentence for each reason to doubt the result.
+        updates: How many were made.
+    """
+
+    changes: tuple[str, ...]
+    settled: bool
+    cautions: tuple[str, ...]
+    updates: int
+
+    def __repr__(self) -> str:
+        count = f"{self.updates or 'no'} update{'s' * (self.updates > 1)}"
+        state = "settled" if self.settled else "had not settled when training ended"
+        title = f"MarginalLikelihoodTuner made {count}" + (
+            f" and {state}." if self.updates else "."
+        )
+        return "\n  ".join([title, *self.changes, *self.cautions])
+
+
+def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Report:
+    """Write the report from the tuner's ``history`` and its saved ``state``."""
+    changes = _declared_values(state.get("hyperparameters", {}))
+    if "weight_decay" in state:
+        changes.insert(0, _decay_change(history, state["own_weight_decay"], state["weight_decay"]))
+    cautions = _cautions(history, state) if state else ()
+    return Report(tuple(changes), _has_settled(history), tuple(cautions), len(history))
+
+
+def _decay_change(
+    history: Sequence[Mapping[str, Any]], own: Mapping[str, float], now: Mapping[str, float]
+) -> str:
+    if not now:
+        return "The weight decay was left to your optimizer."
+    if changed := [key for key in now if now[key] != own.get(key, 0)]:
+        parts = [
+            f"{key} was {'raised' if now[key] > own.get(key, 0) else 'lowered'} "
+            f"from {own.get(key, 0):.3g} to {now[key]:.3g}"
+            for key in changed
+        ]
+        return f"In your optimizer's units, {_some(parts)}."
+    past = [pair for record in history for pair in record.get("weight_decay", {}).items()]
+    if added := [value for key, value in past if value > own.get(key, 0)]:
+        return f"The weight decay rose as far as {max(added):.3g}, and ended at your own."
+    if not history:
+        return "Training was your own; nothing was added."
+    if not history[-1].get("has_begun_to_fit", True):
+        return "The network has not begun to fit its data, so nothing was added."
+    return "Your recipe already regularises enough; nothing was added."
+
+
+def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
+    parts = [
+        f"{name} = {value.mean():.3g}" + " on average" * (value.numel() > 1)
+        for name, value in values.items()
+        if not name.startswith("prior_precision")
+    ]
+    return [f"It ended with {_some(parts)}."] if parts else []
+
+
+def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:
+    """Judges what training gets: the decay and the declared values, but not the precision."""
+    last = [r["hyperparameters"] | r.get("weight_decay", {}) for r in history[-_LAST_UPDATES:]]
+    if len(last) < _LAST_UPDATES:
+        return False
+    names = [name for name in last[-1] if not name.startswith("prior_precision")]
+    sizes = (torch.tensor([values.get(name, 0.0) for values in last]).abs() for name in names)
+    return all(bool((size.amax(0) <= _MOST_DRIFT * size.amin(0)).all()) for size in sizes)
+
+
+def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Iterator[str]:
+    if skipped := state.get("skipped"):
+        yield f"Estimates that failed numerically, and changed nothing: {skipped}."
+    if 0 < len(history) < _LAST_UPDATES:
+        yield "So few updates can do little. `every_n_steps` makes more of them."
+    felt = [r["felt"] for r in history[-_LAST_UPDATES:] if r.get("has_begun_to_fit")]
+    if state["run"]["decay"]["is_whole"] or len(felt) < _LAST_UPDATES:
+        return
+    if (mean := fmean(felt)) < _FAR_LESS:
+        yield (
+            f"Training feels {max(0, mean):.0%} of the decay that the evidence asks for. More can "
+            'cost accuracy; if the network is overconfident, `apply="all"` is worth a try.'
+        )
+
+
+def _some(parts: Sequence[str]) -> str:
+    rest = f", and {len(parts) - _MOST_NAMES} more" if len(parts) > _MOST_NAMES else ""
+    return ", ".join(parts[:_MOST_NAMES]) + rest
