@@ -28,6 +28,40 @@ def cnn(side: int, batch_norm: bool = False, width: int = 16) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2 * width * side * side, 10))
 
 
+def narrow(activation: type[nn.Module], depth: int) -> nn.Sequential:
+    """Hidden layers of 32 units, for 8 × 8 digits."""
+    sides = pairwise([64] + [32] * depth)
+    layers = [layer for pair in sides for layer in (nn.Linear(*pair), activation())]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(32, 10))
+
+
+def with_dropout(net: nn.Sequential, rate: float) -> nn.Sequential:
+    """Dropout before every linear layer that follows a hidden one."""
+    layers = list(net[:2])
+    for layer in net[2:]:
+        layers += [nn.Dropout(rate), layer] if isinstance(layer, nn.Linear) else [layer]
+    return nn.Sequential(*layers)
+
+
+def cifar_cnn() -> nn.Sequential:
+    """Five convolutions with BatchNorm, and average pooling."""
+    layers: list[nn.Module] = []
+    for sides, stride in zip(pairwise([3, 16, 32, 32, 64, 64]), (2, 2, 1, 2, 1), strict=True):
+        layers += [nn.Conv2d(*sides, 3, stride, 1, bias=False), nn.BatchNorm2d(sides[1]), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+class Recurrent(nn.Module):
+    """Reads an image row by row."""
+
+    def __init__(self, kind: type[nn.RNNBase], side: int, width: int = 64) -> None:
+        super().__init__()
+        self.rnn, self.head = kind(side, width, batch_first=True), nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.rnn(x[:, 0])[0][:, -1])
+
+
 class Transformer(nn.Module):
     """A vision transformer with learned positions."""
 
@@ -97,9 +131,13 @@ def fit(
 
 
 @torch.no_grad()
+def outputs(module: nn.Module, x: Tensor) -> Tensor:
+    return torch.cat([module.eval()(chunk) for chunk in x.split(500)])
+
+
 def score(module: nn.Module, data: TensorDataset) -> dict[str, float]:
     """Test NLL, and error in percent."""
     x, y = data.tensors
-    logits = torch.cat([module.eval()(chunk) for chunk in x.split(500)])
+    logits = outputs(module, x)
     error = 100 * (logits.argmax(1) != y).float().mean()
     return {"nll": F.cross_entropy(logits, y).item(), "error": error.item()}

@@ -1,110 +1,178 @@
-"""One tuned run beside no decay and a six-point grid picked on the test set."""
+"""Each recipe as it is, with the tuner, and with its weight decay searched for in two ways."""
 
 import argparse
 import re
 from collections.abc import Callable
-from itertools import product
-from statistics import fmean
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean, stdev
+from typing import Any
 
 import lightning as L
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import TensorDataset
 
-from benchmarks import data, models, runs
+from benchmarks import models, recipes, runs
 from lightning_marglik import MarginalLikelihoodTuner
-from lightning_marglik.estimators import KFAC
 
-GRID = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-EPOCHS = 60
-_KFAC = {"estimator": KFAC(curvature="fisher"), "every_n_epochs": 3}
+Result = dict[str, Any]
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
+    "initial": {"prior_mean": "initial"},
+    "all": {"apply": "all"},
     "layerwise": {"prior": "layerwise"},
-    "kfac": _KFAC,
-    "kfac-layerwise": _KFAC | {"prior": "layerwise"},
-    "from-0.01": {"prior_precision": 0.01},
-    "from-100": {"prior_precision": 100.0},
 }
+_TEMPERATURES = torch.logspace(-0.7, 1.3, 101).tolist()
 
 
-class Task(NamedTuple):
-    data: str
-    labels: int
-    network: str
-    optimizer: str
+@dataclass
+class Trials:
+    """The runs of one recipe. Each method returns a result for each seed."""
+
+    name: str
+    recipe: recipes.Recipe
+    args: argparse.Namespace
+
+    def fixed(self, decay: float) -> list[Result]:
+        return self._each("fixed", decay, lambda seed: self._train(seed, decay))
+
+    def tuned(self, variant: str) -> list[Result]:
+        def run(seed: int) -> Result:
+            tuner = MarginalLikelihoodTuner(**self.recipe.tuner_options, **VARIANTS[variant])
+            return self._train(seed, self.recipe.decay, tuner) | {"report": str(tuner.report())}
+
+        return self._each("tuned", variant, run)
+
+    def grid(self) -> tuple[list[float], float]:
+        """The decays, widened until the best on the test set is not the largest, and that best."""
+        decays = self.recipe.grid
+        while (best := min(decays, key=lambda d: mean(self.fixed(d), "loss"))) == decays[-1]:
+            decays = [*decays, float(f"{3.2 * best:.1g}")]
+        return decays, best
+
+    def held_out(self) -> list[Result]:
+        """Train on 80%, and pick the decay and a temperature on the other 20%."""
+        by_decay = [
+            self._each("held-out", d, lambda seed, d=d: self._train(seed, d, holds_out=True))
+            for d in self.grid()[0]
+        ]
+        return [min(own, key=lambda r: r["held_out"]) for own in zip(*by_decay, strict=True)]
+
+    def _each(self, kind: str, setting: object, run: Callable[[int], Result]) -> list[Result]:
+        label = re.sub(r"\W+", "-", self.name)
+        return [
+            runs.remembered(self.args.results_dir, (kind, label, setting, s), lambda s=s: run(s))
+            for s in self.args.seeds[: 1 if self.recipe.is_pretrained else None]
+        ]
+
+    def _train(
+        self, seed: int, decay: float, *callbacks: L.Callback, holds_out: bool = False
+    ) -> Result:
+        recipe = self.recipe
+        train, test = recipe.load(seed, self.args.data_dir)
+        torch.manual_seed(seed)
+        kept = torch.randperm(len(train)) < (0.8 if holds_out else 1) * len(train)
+        module = recipes.Module(recipe, decay)
+        data = TensorDataset(*train[kept])
+        models.fit(module, data, recipe.epochs, *callbacks, batch_size=recipe.batch_size)
+        output, y = models.outputs(module, test.tensors[0]), test.tensors[1]
+        if not holds_out:
+            return scores(recipe.likelihood, output, y)
+        held = models.outputs(module, train[~kept][0]), train[~kept][1]
+        loss, temperature = min(
+            (scores(recipe.likelihood, held[0] / t, held[1])["loss"], t)
+            for t in ([1.0] if recipe.likelihood == "gaussian" else _TEMPERATURES)
+        )
+        return scores(recipe.likelihood, output / temperature, y) | {"held_out": loss}
 
 
-TASKS = [
-    Task(*dataset, network, optimizer)
-    for dataset, network, optimizer in product(
-        [("digits", 1000), ("fashion", 1000), ("fashion", 2000)],
-        ["mlp", "cnn", "mlp-bn", "cnn-bn"],
-        ["adam", "sgd"],
-    )
-]
-UNSEEN = [
-    Task("mnist", 500, network, optimizer)
-    for network, optimizer in product(["mlp", "cnn", "cnn-bn"], ["adam", "sgd"])
-]
+def scores(likelihood: str, output: Tensor, y: Tensor) -> Result:
+    """The NLL as ``loss`` and the error in percent; for a regression, the RMSE alone."""
+    if likelihood == "gaussian":
+        return {"loss": F.mse_loss(output, y).sqrt().item()}
+    if likelihood == "bernoulli":
+        loss, wrong = F.binary_cross_entropy_with_logits(output, y), (output > 0) != y
+    else:
+        loss, wrong = F.cross_entropy(output, y), output.argmax(1) != y
+    return {"loss": loss.nan_to_num(1e9).item(), "error": 100 * wrong.float().mean().item()}
 
 
-def train(
-    task: Task, seed: int, args: argparse.Namespace, decay: float, *callbacks: L.Callback
-) -> dict[str, Any]:
-    split = data.images(task.data, task.labels, seed, args.data_dir)
-    torch.manual_seed(seed)
-    build = models.mlp if task.network.startswith("mlp") else models.cnn
-    net = build(split.train[0][0].shape[-1], batch_norm=task.network.endswith("bn"))
-    module = models.Classifier(net, task.optimizer, decay)
-    models.fit(module, split.train, EPOCHS, *callbacks)
-    return models.score(module, split.test)
+def mean(results: list[Result], key: str) -> float:
+    return fmean(result[key] for result in results)
 
 
-def fixed(task: Task, seed: int, args: argparse.Namespace, decay: float) -> dict[str, Any]:
-    return runs.remembered(
-        args.results_dir, (*task, decay, seed), lambda: train(task, seed, args, decay)
-    )
+def is_harmed(tuned: list[Result], plain: list[Result]) -> bool:
+    """RMSE up by 2%, NLL by 3% and 0.04 nats, or error by 1 point and the seeds' deviation."""
+    loss, plain_loss = mean(tuned, "loss"), mean(plain, "loss")
+    if "error" not in plain[0]:
+        return loss > 1.02 * plain_loss
+    deviation = stdev(result["error"] for result in plain) if len(plain) > 1 else 0
+    more_errors = mean(tuned, "error") - mean(plain, "error") > max(1, deviation)
+    return more_errors or loss > max(1.03 * plain_loss, plain_loss + 0.04)
 
 
-def tuned(task: Task, seed: int, args: argparse.Namespace, variant: str) -> dict[str, Any]:
-    def run() -> dict[str, Any]:
-        tuner = MarginalLikelihoodTuner(likelihood="categorical", **VARIANTS[variant])
-        scores = train(task, seed, args, 0.0, tuner)
-        return scores | {"precision": max(tuner.history[-1]["hyperparameters"].values())}
+def gain(tuned: list[Result], plain: list[Result], best: list[Result]) -> float | None:
+    """The least share of the grid's gains that the tuner gets. Small gains do not count."""
+    least = {"loss": 0.1 * mean(plain, "loss"), "error": 3}
+    gains = {key: mean(plain, key) - mean(best, key) for key in least if key in plain[0]}
+    shares = [(mean(plain, k) - mean(tuned, k)) / g for k, g in gains.items() if g > least[k]]
+    return min(shares, default=None)
 
-    return runs.remembered(args.results_dir, (*task, variant, seed), run)
+
+def cell(results: list[Result]) -> str:
+    error = f" ({mean(results, 'error'):.1f})" if "error" in results[0] else ""
+    return f"{mean(results, 'loss'):.3f}{error}"
 
 
-def row(task: Task, args: argparse.Namespace) -> list[str]:
-    def mean(run: Callable[..., dict[str, Any]], setting: object) -> dict[str, float]:
-        results = [run(task, seed, args, setting) for seed in args.seeds]
-        return {key: fmean(result[key] for result in results) for key in ("nll", "error")}
+def row(trials: Trials) -> list[str]:
+    plain = trials.fixed(trials.recipe.decay)
+    tuned = [trials.tuned(variant) for variant in trials.args.variants]
+    cells = [trials.name, cell(plain), *(cell(t) + " harmed" * is_harmed(t, plain) for t in tuned)]
+    if trials.args.no_search:
+        return cells
+    decay = trials.grid()[1]
+    best = trials.fixed(decay)
+    share = gain(tuned[0], plain, best)
+    searches = [f"{cell(best)} at {decay:g}", cell(trials.held_out())]
+    return [*cells, *searches, "" if share is None else f"{share:.0%}"]
 
-    def show(scores: dict[str, float]) -> str:
-        return f"{scores['nll']:.3f} ({scores['error']:.1f})"
 
-    decay = min(GRID, key=lambda decay: mean(fixed, decay)["nll"])
-    best = mean(fixed, decay)
-    cells = [" ".join(map(str, task)), show(mean(fixed, 0.0)), f"{show(best)} at {decay:g}"]
-    for variant in args.variants:
-        scores = mean(tuned, variant)
-        ratio, gap = scores["nll"] / best["nll"], scores["error"] - best["error"]
-        missed = "" if ratio <= 1.05 and gap <= 1 else " ✗"
-        cells.append(f"{show(scores)}: {ratio:.2f}×, {gap:+.1f}{missed}")
-    return cells
+def summary(suite: list[Trials]) -> str:
+    """The figures for the whole suite, of the first variant."""
+    tuned = [trials.tuned(trials.args.variants[0]) for trials in suite]
+    columns = {
+        "plain": [trials.fixed(trials.recipe.decay) for trials in suite],
+        "tuned": tuned,
+        "grid": [trials.fixed(trials.grid()[1]) for trials in suite],
+        "held out": [trials.held_out() for trials in suite],
+    }
+    lines = []
+    for name, column in columns.items():
+        pairs = list(zip(column, columns["grid"], strict=True))
+        ratios = [mean(own, "loss") / mean(best, "loss") for own, best in pairs]
+        error = fmean(mean(own, "error") for own in column if "error" in own[0])
+        lines.append(
+            f"{name}: mean error {error:.1f}%; loss {geometric_mean(ratios):.2f} times the grid's, "
+            f"and within 5% of it on {sum(r <= 1.05 for r in ratios)} of {len(suite)}"
+        )
+    minutes = sum(result["seconds"] for results in tuned for result in results) / 60
+    return "\n".join([*lines, f"The tuned runs took {minutes:.0f} minutes."])
 
 
 def main() -> None:
     options = runs.parser(__doc__)
     options.add_argument("--variants", nargs="+", choices=VARIANTS, default=["default"])
-    options.add_argument("--unseen", action="store_true", help="tasks that chose no default")
-    options.add_argument("--only", default="", help="a regular expression for the tasks' names")
+    options.add_argument("--unseen", action="store_true", help="recipes that chose no default")
+    options.add_argument("--only", default="", help="a regular expression for the recipes' names")
+    options.add_argument("--no-search", action="store_true", help="leave out both searches")
     args = options.parse_args()
-    tasks = [
-        t for t in (UNSEEN if args.unseen else TASKS) if re.search(args.only, " ".join(map(str, t)))
-    ]
-    header = ["Task", "No decay", "Best of the grid", *args.variants]
-    runs.print_table(header, (row(task, args) for task in tasks))
+    chosen = (recipes.UNSEEN if args.unseen else recipes.SUITE).items()
+    suite = [Trials(name, recipe, args) for name, recipe in chosen if re.search(args.only, name)]
+    searches = [] if args.no_search else ["Grid on test data", "Held out", "Share of the gain"]
+    runs.print_table(["Recipe", "Plain", *args.variants, *searches], map(row, suite))
+    if searches:
+        print(f"\n{summary(suite)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,49 @@
+"""Pretrained networks from Hugging Face, and their data, for the recipes that fine-tune one."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from benchmarks import data
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def resnet(classes: int = 10) -> nn.Module:
+    import timm
+
+    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
+
+
+def enlarged_cifar(labels: int, seed: int, data_dir: Path) -> data.Split:
+    """CIFAR-10 at 64 × 64, with 2,000 test images."""
+    parts = (part[:2000] for part in data.images("cifar", labels, seed, data_dir))
+    return data.Split(*(TensorDataset(F.interpolate(x, 64, mode="bilinear"), y) for x, y in parts))
+
+
+@cache
+@torch.no_grad()
+def resnet_features(labels: int, seed: int, data_dir: Path) -> data.Split:
+    """What the frozen ResNet makes of those images."""
+    net, parts = resnet(classes=0).eval(), enlarged_cifar(labels, seed, data_dir)
+    features = (torch.cat([net(x) for x in part.tensors[0].split(100)]) for part in parts)
+    return data.Split(*map(TensorDataset, features, (part.tensors[1] for part in parts)))
+
+
+class MiniLM(nn.Module):
+    """A classifier of padded token ids, trained whole or through LoRA."""
+
+    def __init__(self, lora: bool = False) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__()
+        model = AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=4).train()
+        self.model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS")) if lora else model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.model(input_ids=ids, attention_mask=ids != 0).logits

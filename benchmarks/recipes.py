@@ -1,0 +1,207 @@
+"""Ways of training that already work, as people write them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from benchmarks import data, models, pretrained
+from lightning_marglik.likelihoods import Categorical
+
+_LOSSES = {
+    "categorical": F.cross_entropy,
+    "bernoulli": F.binary_cross_entropy_with_logits,
+    "gaussian": F.mse_loss,
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Data, a network, and how to train it. SGD has momentum and a cosine schedule."""
+
+    load: Callable[[int, Path], data.Split]
+    network: Callable[[], nn.Module]
+    optimizer: type[Optimizer]
+    rate: float
+    epochs: int
+    batch_size: int = 64
+    likelihood: str = "categorical"
+    cosine: bool = False
+    smoothing: float = 0.0
+    mixup: bool = False
+    crops_and_flips: bool = False
+    spares_vectors: bool = False  # No decay on biases and normalisation layers.
+    is_pretrained: bool = False
+
+    @property
+    def decay(self) -> float:
+        """The recipe's own: AdamW's default, or the customary coupled one."""
+        return 0.01 if self.optimizer is AdamW else 5e-4
+
+    @property
+    def grid(self) -> list[float]:
+        """The decays that a search starts with."""
+        return (
+            [0.01, 0.3, 1.0, 3.0, 10.0] if self.optimizer is AdamW else [0, 5e-4, 3e-3, 0.01, 0.03]
+        )
+
+    @property
+    def tuner_options(self) -> dict[str, Any]:
+        """What the tuner must be told of the loss."""
+        smoothed = Categorical(label_smoothing=self.smoothing)
+        likelihood = smoothed if self.smoothing else self.likelihood
+        return {"likelihood": likelihood, "check_loss": not self.mixup}
+
+
+class Module(L.LightningModule):
+    """Trains by a recipe, and knows nothing of the tuner."""
+
+    def __init__(self, recipe: Recipe, decay: float) -> None:
+        super().__init__()
+        self.recipe, self.decay, self.net = recipe, decay, recipe.network()
+        options = {"label_smoothing": recipe.smoothing} if recipe.smoothing else {}
+        self.loss = partial(_LOSSES[recipe.likelihood], **options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+    def on_after_batch_transfer(self, batch: list[Tensor], _: int) -> list[Tensor]:
+        return [_crop_and_flip(batch[0]), batch[1]] if self.recipe.crops_and_flips else batch
+
+    def training_step(self, batch: list[Tensor], _: int) -> Tensor:
+        x, y = batch
+        if not self.recipe.mixup:
+            return self.loss(self(x), y)
+        share = torch.distributions.Beta(0.4, 0.4).sample().item()
+        logits = self(share * x + (1 - share) * x.flip(0))
+        return share * self.loss(logits, y) + (1 - share) * self.loss(logits, y.flip(0))
+
+    def configure_optimizers(self) -> Any:
+        recipe, trained = self.recipe, [p for p in self.parameters() if p.requires_grad]
+        groups: list[dict[str, Any]] = [{"params": trained}]
+        if recipe.spares_vectors:
+            groups = [
+                {"params": [p for p in trained if p.ndim > 1]},
+                {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+            ]
+        options = {"momentum": 0.9} if recipe.optimizer is SGD else {}
+        optimizer = recipe.optimizer(groups, lr=recipe.rate, weight_decay=self.decay, **options)
+        if not (recipe.cosine or recipe.optimizer is SGD):
+            return optimizer
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs)]
+
+
+def _crop_and_flip(x: Tensor) -> Tensor:
+    side, margin = x.shape[-1], x.shape[-1] // 8
+    windows = F.pad(x, [margin] * 4).unfold(2, side, 1).unfold(3, side, 1)
+    rows, columns = torch.randint(2 * margin + 1, (2, len(x)))
+    crops = windows[torch.arange(len(x)), :, rows, columns]
+    return torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, crops.flip(-1), crops)
+
+
+def _images(name: str, labels: int, wrong: float = 0.0) -> Callable[[int, Path], data.Split]:
+    return partial(data.images, name, labels, wrong=wrong)
+
+
+_DIGITS, _FASHION, _CIFAR = (
+    _images("digits", 1000),
+    _images("fashion", 1000),
+    _images("cifar", 3000),
+)
+_FEW_DIGITS = partial(data.unit_digits, 300)
+_TEXTS = partial(data.texts, pretrained.MINILM, 300)
+_MLP, _CNN = partial(models.mlp, 28), partial(models.cnn, 28)
+_ADAM, _ADAMW, _SGD = (Adam, 1e-3), (AdamW, 1e-3), (SGD, 0.05)
+
+
+def _dropout_cnn() -> nn.Module:
+    return models.with_dropout(_CNN(), 0.3)
+
+
+SUITE = {
+    "digits, MLP, Adam": Recipe(_DIGITS, partial(models.mlp, 8), *_ADAM, 60),
+    "digits, CNN with BatchNorm, Adam": Recipe(_DIGITS, partial(models.cnn, 8, True), *_ADAM, 60),
+    "digits, CNN with BatchNorm, SGD": Recipe(_DIGITS, partial(models.cnn, 8, True), *_SGD, 60),
+    "digits, 3 sigmoid layers": Recipe(
+        _FEW_DIGITS, partial(models.narrow, nn.Sigmoid, 3), AdamW, 3e-3, 100, 32
+    ),
+    "digits, 6 narrow layers": Recipe(
+        _FEW_DIGITS, partial(models.narrow, nn.ReLU, 6), AdamW, 3e-3, 100, 32
+    ),
+    "digits, GRU": Recipe(
+        _images("digits", 500), partial(models.Recurrent, nn.GRU, 8), AdamW, 3e-3, 60
+    ),
+    "Fashion, MLP, Adam": Recipe(_FASHION, _MLP, *_ADAM, 60),
+    "Fashion, MLP, SGD": Recipe(_FASHION, _MLP, *_SGD, 60),
+    "Fashion, MLP with BatchNorm, Adam": Recipe(_FASHION, partial(_MLP, True), *_ADAM, 60),
+    "Fashion, CNN with BatchNorm, SGD": Recipe(_FASHION, partial(_CNN, True), *_SGD, 60),
+    "Fashion, MLP with dropout": Recipe(
+        _FASHION, lambda: models.with_dropout(_MLP(), 0.5), *_ADAMW, 60
+    ),
+    "Fashion, dropout and smoothing": Recipe(_FASHION, _dropout_cnn, *_ADAMW, 40, smoothing=0.1),
+    "Fashion, the same with mixup": Recipe(
+        _FASHION, _dropout_cnn, *_ADAMW, 40, smoothing=0.1, mixup=True
+    ),
+    "Fashion, 5 epochs": Recipe(_images("fashion", 3000), _CNN, *_ADAM, 5),
+    "Fashion, transformer, undecayed biases": Recipe(
+        _FASHION,
+        partial(models.Transformer, 28, 7, 32, 2),
+        AdamW,
+        3e-3,
+        40,
+        cosine=True,
+        spares_vectors=True,
+    ),
+    **{
+        f"Fashion, {wrong:.0%} wrong, {optimizer[0].__name__}": Recipe(
+            _images("fashion", 3000, wrong), _MLP, *optimizer, 40
+        )
+        for wrong in (0.2, 0.6)
+        for optimizer in (_ADAM, _SGD)
+    },
+    "Fashion, multi-label": Recipe(
+        partial(data.overlaid, "fashion", 1000), _MLP, *_ADAMW, 60, likelihood="bernoulli"
+    ),
+    "concrete, regression": Recipe(
+        partial(data.table, "concrete", 700),
+        lambda: nn.Sequential(
+            nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
+        ),
+        AdamW,
+        3e-3,
+        100,
+        likelihood="gaussian",
+        cosine=True,
+    ),
+    "CIFAR-10, BatchNorm": Recipe(_CIFAR, models.cifar_cnn, *_SGD, 20),
+    "CIFAR-10, the same with crops and flips": Recipe(
+        _CIFAR, models.cifar_cnn, *_SGD, 20, crops_and_flips=True
+    ),
+    "ResNet-18, probe": Recipe(
+        partial(pretrained.resnet_features, 500),
+        partial(nn.Linear, 512, 10),
+        AdamW,
+        1e-2,
+        50,
+        is_pretrained=True,
+    ),
+    "ResNet-18, whole": Recipe(
+        partial(pretrained.enlarged_cifar, 300),
+        pretrained.resnet,
+        *_ADAMW,
+        8,
+        50,
+        is_pretrained=True,
+    ),
+    "MiniLM, LoRA": Recipe(
+        _TEXTS, partial(pretrained.MiniLM, lora=True), AdamW, 2e-3, 8, 20, is_pretrained=True
+    ),
+    "MiniLM, whole": Recipe(_TEXTS, pretrained.MiniLM, AdamW, 1e-4, 8, 20, is_pretrained=True),
+}
