@@ -2,6 +2,7 @@ site_name: lightning_marglik
 nav:
   - index.md
   - method.md
+  - decay.md
   - hyperparameters.md
   - losses.md
   - estimators.md

@@ -6,6 +6,7 @@ from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Term
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.selection import Ranking, compare
+from lightning_marglik.tuning.report import Report
 
 __all__ = [
     "Evidence",
@@ -13,6 +14,7 @@ __all__ = [
     "MarginalLikelihoodTuner",
     "Posterior",
     "Ranking",
+    "Report",
     "Term",
     "compare",
     "log_evidence",

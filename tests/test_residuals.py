@@ -95,13 +95,13 @@ def test_every_rule_asks_for_more_on_harder_labels():
     for rule, limits in (
         (rules.lean, (1, 2)),
         (rules.share_for_scale_free, (0, 1)),
-        (lambda found: rules.share_to_feel(found, True), (0, 1)),
+        (lambda found: rules.share_to_feel(found, 1, True), (0, 1)),
     ):
         values = [rule(case) for case in cases]
         assert values == sorted(values)
         assert (values[0], values[-1]) == limits
     regression = residuals(hardness=None)
-    assert rules.lean(regression) == rules.share_to_feel(regression, True) == 1
+    assert rules.lean(regression) == rules.share_to_feel(regression, 1, True) == 1
 
 
 def test_the_ceiling_falls_with_depth_and_is_zero_before_fitting():
@@ -117,7 +117,15 @@ def test_the_fraction_settles_at_what_other_regularisers_leave(other):
     assert fraction == approx(max(0, 1 - other))
 
 
-def test_a_decoupled_decay_takes_hundreds_of_steps():
-    left = (1 - 0.01 * rules.most_decoupled(0.01, is_deep=True)) ** 500
-    assert left == approx(1 / math.e, rel=0.01)
-    assert rules.most_decoupled(0.0, is_deep=True) < math.inf
+def test_a_normalising_optimizers_decay_starts_slowly_and_a_classifiers_stays_slow():
+    def fastest(steps, hardness):
+        return rules.fastest_shrink(residuals(hardness), steps, is_deep=True)
+
+    assert (1 - fastest(10_000, 1.0)) ** 500 == approx(1 / math.e, rel=0.01)
+    assert fastest(25, 1.0) == fastest(25, None) == approx(fastest(10_000, 1.0) / 10)
+    assert fastest(10_000, None) == math.inf
+
+
+def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
+    pulls = [demand * rules.share_to_feel(residuals(0.01), demand, True) for demand in (1, 10, 100)]
+    assert pulls == approx([0.17] * 3)

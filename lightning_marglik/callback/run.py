@@ -25,7 +25,7 @@ from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.residuals import measure_residuals
 from lightning_marglik.subsets import select
 from lightning_marglik.tuning import rules
-from lightning_marglik.tuning.decay import Decay, DecayState
+from lightning_marglik.tuning.decay import Decay, DecayState, Demand
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.update import Updater
@@ -149,8 +149,8 @@ class Run:
         with self._estimating(sample, dict(self._calibration)) as (estimate, _):
             return estimate.evidence
 
-    def update(self, sample: Sample) -> tuple[Evidence, dict[str, Any]]:
-        """Move the hyperparameters and the decay. If it raises, nothing moves.
+    def update(self, sample: Sample, steps: int) -> tuple[Evidence, dict[str, Any]]:
+        """Move the hyperparameters and the decay, ``steps`` into a run. If it raises, nothing moves.
 
         Returns the evidence before the move, and what the history keeps of the decision.
         """
@@ -161,7 +161,7 @@ class Run:
             if self.is_fixed:
                 values = self.updater(estimate, lean=1.0)
             else:
-                values, findings = self._decide(estimate, estimator)
+                values, findings = self._decide(estimate, estimator, steps)
         self._calibration = calibration
         self._n_data = survey.n_data
         self._has_moved = True
@@ -190,17 +190,22 @@ class Run:
             yield Estimate(curvature, self.prior, estimator), estimator
 
     def _decide(
-        self, estimate: Estimate, estimator: LogDetEstimator
+        self, estimate: Estimate, estimator: LogDetEstimator, steps: int
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         residuals = measure_residuals(estimate.curvature, self.prior)
-        units = self.decay.measure_units(estimate.curvature.ranks)
+        divisors = self.decay.measure_divisors(estimate.curvature.ranks)
         lean = rules.lean(residuals) if self._leans(estimator) else 1.0
         values = self.updater(estimate, lean)
         precision = values["prior_precision"]
-        felt = residuals.pull / max((precision @ estimate.squared_norms).item(), 1e-30)
-        self.decay.state = self.decay.decide(precision, felt, residuals, units)
+        demand = Demand(
+            residuals,
+            at_fixed_point=lean * estimate.evidence.effective_parameters,
+            at_precision=(precision @ estimate.squared_norms).item(),
+            n_observations=estimate.curvature.survey.n_observations,
+        )
+        self.decay.state = self.decay.decide(precision, demand, divisors, steps)
         return values, {
-            "felt": felt,
+            "felt": demand.felt,
             "hardness": residuals.hardness,
             "has_begun_to_fit": rules.has_begun_to_fit(residuals),
             "depth": residuals.depth,

@@ -318,14 +318,13 @@ class MarginalLikelihoodTuner(Callback):
 
     @torch.inference_mode(False)
     def _update(self, fit: Fit) -> None:
+        step = fit.trainer.global_step
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"), fit.sampled() as sample:
-                evidence, findings = fit.run.update(sample)
+                evidence, findings = fit.run.update(sample, step)
                 self.hyperparameters, decay = fit.run.values, self.weight_decay
-                entry = report.record(
-                    evidence, self.hyperparameters, epoch, fit.trainer.global_step
-                )
+                entry = report.record(evidence, self.hyperparameters, epoch, step)
                 self.history.append(entry | findings | {"weight_decay": decay})
                 report.log(fit.trainer, evidence, self.hyperparameters, decay)
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.

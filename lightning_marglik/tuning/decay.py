@@ -34,14 +34,40 @@ class DecayState:
         fraction: If not, how much of it is to be in force. ``None`` leaves training alone.
         ceiling: The fraction beyond which nothing is added to the optimizer's own decay.
         scale_free_share: Of the added decay, for weights that feed a normalisation.
-        units: The coupled decay that each weight's ``weight_decay=1`` amounts to, if that is not 1.
+        fastest_shrink: The most that added decay takes of a weight in a step, given a divisor.
+        divisors: What each weight's optimizer divides its gradient by, if it normalises steps.
     """
 
     is_whole: bool = False
     fraction: float | None = None
     ceiling: float = 1.0
     scale_free_share: float = 0.0
-    units: dict[str, float] = field(default_factory=dict)
+    fastest_shrink: float = math.inf
+    divisors: dict[str, float] = field(default_factory=dict)
+
+
+class Demand(NamedTuple):
+    """What the evidence asks for, as values of ``θᵀΛθ``, beside what the residuals show.
+
+    Attributes:
+        at_fixed_point: The effective parameters, with their lean.
+        at_precision: At the new precision, which moves only part of the way there.
+    """
+
+    residuals: Residuals
+    at_fixed_point: float
+    at_precision: float
+    n_observations: float
+
+    @property
+    def felt(self) -> float:
+        """The fraction of the precision that training feels."""
+        return self.residuals.pull / max(self.at_precision, 1e-30)
+
+    @property
+    def supported(self) -> float:
+        """The fraction that the evidence backs: less than 1 while the precision is still falling."""
+        return min(1.0, self.at_fixed_point / max(self.at_precision, 1e-30))
 
 
 class Slot(NamedTuple):
@@ -136,14 +162,16 @@ class Decay:
             change = max(0.0, change) * state.scale_free_share
         if change <= 0:
             return Amounts(own + change)
-        if unit and slot.kind is Kind.DECOUPLED:
-            most = rules.most_decoupled(float(slot.group["lr"]), self.is_deep)
+        if not (divisor := state.divisors.get(slot.name)):
+            return Amounts(own, penalty=change)
+        most = state.fastest_shrink / max(float(slot.group["lr"]), 1e-30)
+        if slot.kind is Kind.DECOUPLED:
             return Amounts(own, shrink=min(change, most))
-        return Amounts(own, penalty=change * (unit or 1))
+        return Amounts(own, penalty=min(change * (unit or 1), most * divisor))
 
     def unit(self, slot: Slot) -> float | None:
         """The coupled decay that the optimizer's ``weight_decay=1`` amounts to, if it is known."""
-        return 1.0 if slot.kind is Kind.COUPLED else self.state.units.get(slot.name)
+        return _unit(slot, self.state.divisors)
 
     def by_group(self) -> dict[str, Change]:
         """In each group, the decay of the weights that the tuner has changed most."""
@@ -160,35 +188,40 @@ class Decay:
             for key, members in changes.items()
         }
 
-    def measure_units(self, ranks: Ranks) -> dict[str, float]:
+    def measure_divisors(self, ranks: Ranks) -> dict[str, float]:
         """One for each group in each optimizer: the geometric mean over its weights, by ``θ²``."""
-        slots = [s for s in self.slots() if s.kind in (Kind.DECOUPLED, Kind.IN_THE_STEP)]
+        slots = [slot for slot in self.slots() if slot.kind is not Kind.UNKNOWN]
         sums: dict[str, Tensor] = {}
         for slot in slots:
             part = log_divisors(slot.optimizer, slot.group, slot.weight)
             sums[self._key(slot)] = sums.get(self._key(slot), 0) + part
         means = {key: (a / b).exp().item() for key, (a, b) in ranks.sum_each(sums).items()}
-        return {s.name: unit for s in slots if 0 < (unit := means[self._key(s)]) < math.inf}
+        return {s.name: mean for s in slots if 0 < (mean := means[self._key(s)]) < math.inf}
 
     def decide(
-        self, precision: Tensor, felt: float, residuals: Residuals, units: dict[str, float]
+        self, precision: Tensor, demand: Demand, divisors: dict[str, float], steps: int
     ) -> DecayState:
-        """The state for a new ``precision``, of which training now feels the fraction ``felt``."""
-        share = rules.share_to_feel(residuals, self.is_deep)
+        """The state for the evidence's new ``precision``."""
+        residuals, felt = demand.residuals, demand.felt
+        per_observation = demand.at_precision / demand.n_observations
+        share = rules.share_to_feel(residuals, per_observation, self.is_deep)
         is_own = all(self.amounts(slot) == Amounts(decay_of(slot.group)) for slot in self.slots())
         fraction = None
         if not (is_own and rules.is_near_enough(felt, share)):
-            fraction = rules.next_fraction(self._fraction_in_force(precision, units), felt, share)
+            fraction = rules.next_fraction(
+                self._fraction_in_force(precision, divisors), felt, share
+            )
         return DecayState(
             is_whole=self._applies_all,
             fraction=fraction,
-            ceiling=rules.ceiling(residuals),
+            ceiling=rules.ceiling(residuals) * demand.supported,
             scale_free_share=rules.share_for_scale_free(residuals),
-            units=units,
+            fastest_shrink=rules.fastest_shrink(residuals, steps, self.is_deep),
+            divisors=divisors,
         )
 
     @torch.no_grad()
-    def _fraction_in_force(self, precision: Tensor, units: Mapping[str, float]) -> float:
+    def _fraction_in_force(self, precision: Tensor, divisors: Mapping[str, float]) -> float:
         """The penalty that today's decay amounts to, over that of ``precision``."""
         slots = list(self.slots())
         slots = [slot for slot in slots if slot.name not in self._scale_free] or slots
@@ -198,7 +231,7 @@ class Decay:
         present = wanted = 0.0
         for slot, square in zip(slots, torch.stack(squares).tolist() if slots else [], strict=True):
             amounts = self.amounts(slot)
-            unit = 1.0 if slot.kind is Kind.COUPLED else units.get(slot.name, 0.0)
+            unit = _unit(slot, divisors) or 0.0
             own = 0.0 if self.prior.mean else amounts.own
             present += square * (amounts.penalty + unit * (own + amounts.shrink))
             wanted += square * self._scale * values[group_of[slot.name]]
@@ -209,3 +242,7 @@ class Decay:
         key = "weight_decay" + group.removeprefix("prior_precision")
         classes = {type(innermost(optimizer)) for optimizer in self.optimizers}
         return f"{key}/{type(innermost(slot.optimizer)).__name__}" if len(classes) > 1 else key
+
+
+def _unit(slot: Slot, divisors: Mapping[str, float]) -> float | None:
+    return 1.0 if slot.kind is Kind.COUPLED else divisors.get(slot.name)

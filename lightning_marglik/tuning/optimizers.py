@@ -65,17 +65,20 @@ def log_divisors(optimizer: Optimizer, group: Group, weight: Tensor) -> Tensor:
     A decoupled decay ``w`` balances the same gradient as a coupled decay ``w × s``. Elements that
     have had no gradient are left out, and so is a weight whose state is on another rank.
     """
-    divisor = _divisor(innermost(optimizer).state.get(weight, {}), group)
+    state = innermost(optimizer).state.get(weight, {})
+    divisor = _divisor(state, group, kind_of(optimizer, group))
     if divisor is None:
         return weight.new_zeros(2, dtype=torch.float32)
     squares = weight.detach().float().square() * (divisor > 0)
     return torch.stack([torch.xlogy(squares, divisor).sum(), squares.sum()])
 
 
-def _divisor(state: Mapping[str, Any], group: Group) -> Tensor | None:
+def _divisor(state: Mapping[str, Any], group: Group, kind: Kind) -> Tensor | None:
     if "exp_avg_sq" in state:
         steps = float(state.get("step", group.get("step", math.inf)))
         return (state["exp_avg_sq"].float() / (1 - group["betas"][1] ** steps)).sqrt()
+    if kind is not Kind.DECOUPLED:
+        return None
     # The others' factors turn a noisy momentum's typical size into the slope of its normalisation.
     if "exp_avg" in state:  # Lion takes its sign.
         return 2.5 * state["exp_avg"].float().abs()

@@ -3,11 +3,14 @@
 The constants were chosen on the recipes of ``benchmarks/recipes.py``.
 """
 
+import math
+
 from lightning_marglik.residuals import Residuals
 
 _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains little more than 0.08.
 _TOO_LITTLE, _TOO_MUCH = 0.5, 1.5
 _SAFE_DEPTH = 4
+_MOST_PULL = 1.7
 _SHRINK_STEPS, _SHRINK_STEPS_IF_DEEP = 100, 500
 
 
@@ -20,16 +23,17 @@ def lean(residuals: Residuals) -> float:
     return 1 + (residuals.hardness or 0)
 
 
-def share_to_feel(residuals: Residuals, is_deep: bool) -> float:
+def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:
     """How much of the evidence's precision training should feel, from 0 to 1.
 
     Where no example is hard, the Laplace approximation counts on errors that the network never
-    makes, and the whole precision would only leave it underconfident. Layers share the pull
-    between them, so they feel that less.
+    makes, and the whole precision would only leave it underconfident. Layers share the pull, so
+    they feel that less. It grows with the ``demand``, ``θᵀΛθ`` for each label, which is bounded too.
     """
     if residuals.hardness is None:
         return 1.0
-    return residuals.hardness ** (0.25 if is_deep else 0.5)
+    bound = _MOST_PULL * math.sqrt(residuals.hardness) / max(demand, 1e-30)
+    return min(residuals.hardness ** (0.25 if is_deep else 0.5), bound)
 
 
 def has_begun_to_fit(residuals: Residuals) -> bool:
@@ -69,10 +73,15 @@ def share_for_scale_free(residuals: Residuals) -> float:
     return max(0.0, 3 * (residuals.hardness or 0) - 2)
 
 
-def most_decoupled(learning_rate: float, is_deep: bool) -> float:
-    """The most decoupled decay to add: it takes hundreds of steps to shrink a weight by 1 / e.
+def fastest_shrink(residuals: Residuals, steps: int, is_deep: bool) -> float:
+    """The share of a weight that added decay may take in a step, if the optimizer normalises steps.
 
-    Such an optimizer's steps do not get smaller as it fits. Under a faster decay the weights are
-    little more than the sum of its last few steps, and accuracy falls. Layers compound that.
+    Those do not get smaller as it fits. Under a fast decay the weights are little more than the sum
+    of the last few, and accuracy falls; layers compound that. In a run's first ``steps`` any decay
+    only slows learning, so it comes in gradually. After those a regression, which has no accuracy
+    to lose, is left to the evidence.
     """
-    return 1 / max(learning_rate, 1e-30) / (_SHRINK_STEPS_IF_DEEP if is_deep else _SHRINK_STEPS)
+    lifetime = _SHRINK_STEPS_IF_DEEP if is_deep else _SHRINK_STEPS
+    if steps < lifetime / 2:
+        return 2 * steps / lifetime**2
+    return math.inf if residuals.hardness is None else 1 / lifetime
