@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 from torch import Tensor
 from torch.utils.data import TensorDataset
 from torchvision.datasets import CIFAR10, FashionMNIST
@@ -55,11 +55,21 @@ def overlaid(name: str, labels: int, seed: int, data_dir: Path) -> Split:
 
 
 def table(name: str, labels: int, seed: int, data_dir: Path) -> Split:
-    """A UCI regression table, with its target last. Every column is standardised."""
-    rows = torch.tensor(np.loadtxt(data_dir / f"{name}.txt"), dtype=torch.float32)
-    parts = _drawn(rows[:, :-1], rows[:, -1:], labels, torch.Generator().manual_seed(seed))
-    (x_std, x_mean), (y_std, y_mean) = (torch.std_mean(column, 0) for column in parts[0])
-    return Split(*(TensorDataset((x - x_mean) / x_std, (y - y_mean) / y_std) for x, y in parts))
+    """A UCI regression table, or scikit-learn's ``"diabetes"``. Every column is standardised."""
+    if name == "diabetes":
+        rows = np.column_stack(load_diabetes(return_X_y=True))
+    else:
+        rows = np.loadtxt(data_dir / f"{name}.txt")  # The target comes last.
+    x, y = torch.tensor(rows).float().tensor_split([-1], 1)
+    train, test = _drawn(x, y, labels, torch.Generator().manual_seed(seed))
+    return Split(*map(TensorDataset, *map(_standardised, train, test)))
+
+
+def tumours(labels: int, seed: int, _: Path) -> Split:
+    """The Wisconsin breast cancer table, with a binary label."""
+    x, y = (torch.tensor(part).float() for part in load_breast_cancer(return_X_y=True))
+    (x, y), (test_x, test_y) = _drawn(x, y[:, None], labels, torch.Generator().manual_seed(seed))
+    return Split(*map(TensorDataset, _standardised(x, test_x), (y, test_y)))
 
 
 def texts(model: str, labels: int, seed: int, _: Path) -> Split:
@@ -73,6 +83,11 @@ def texts(model: str, labels: int, seed: int, _: Path) -> Split:
     ids = AutoTokenizer.from_pretrained(model)(list(text), **options).input_ids
     parts = _drawn(ids, torch.tensor(y), labels, torch.Generator().manual_seed(seed))
     return Split(*(TensorDataset(*part) for part in parts))
+
+
+def _standardised(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    std, mean = torch.std_mean(train, 0)
+    return (train - mean) / std, (test - mean) / std
 
 
 def _drawn(

@@ -51,6 +51,36 @@ def cifar_cnn() -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
+def separable_cnn() -> nn.Sequential:
+    """Depthwise and pointwise convolutions with GroupNorm, for CIFAR-10."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 24, 4, 4), nn.SiLU()]
+    for fan_in, fan_out in pairwise([24, 48, 96]):
+        depthwise = nn.Conv2d(fan_in, fan_in, 3, 2, 1, groups=fan_in)
+        layers += [depthwise, nn.Conv2d(fan_in, fan_out, 1), nn.GroupNorm(4, fan_out), nn.SiLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(384, 10))
+
+
+class ResidualMLP(nn.Module):
+    """Three pre-norm blocks with GELU."""
+
+    def __init__(self, side: int, width: int = 64) -> None:
+        super().__init__()
+        self.embed = nn.Linear(side * side, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)
+            )
+            for _ in range(3)
+        )
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.embed(x.flatten(1))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
 class Recurrent(nn.Module):
     """Reads an image row by row."""
 

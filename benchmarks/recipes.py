@@ -10,7 +10,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
 from lightning_marglik.likelihoods import Categorical
@@ -205,3 +205,43 @@ SUITE = {
     ),
     "MiniLM, whole": Recipe(_TEXTS, pretrained.MiniLM, AdamW, 1e-4, 8, 20, is_pretrained=True),
 }
+
+UNSEEN = {
+    "MNIST, LSTM, RMSprop": Recipe(
+        _images("mnist", 800), partial(models.Recurrent, nn.LSTM, 28, 48), RMSprop, 3e-3, 30
+    ),
+    "MNIST, residual MLP, 10% wrong": Recipe(
+        _images("mnist", 600, 0.1),
+        partial(models.ResidualMLP, 28),
+        AdamW,
+        2e-3,
+        50,
+        32,
+        cosine=True,
+        spares_vectors=True,
+    ),
+    "CIFAR-10, separable convolutions": Recipe(
+        _images("cifar", 2000), models.separable_cnn, AdamW, 3e-3, 20, cosine=True
+    ),
+    "breast cancer, binary": Recipe(
+        partial(data.tumours, 150),
+        lambda: nn.Sequential(nn.Linear(30, 100), nn.ELU(), nn.Linear(100, 1)),
+        SGD,
+        0.03,
+        80,
+        16,
+        likelihood="bernoulli",
+    ),
+    "diabetes, regression": Recipe(
+        partial(data.table, "diabetes", 250),
+        lambda: nn.Sequential(
+            nn.Linear(10, 48), nn.Mish(), nn.Linear(48, 48), nn.Mish(), nn.Linear(48, 1)
+        ),
+        Adam,
+        2e-3,
+        100,
+        32,
+        likelihood="gaussian",
+    ),
+}
+"""Written after the defaults were fixed, and used for no choice."""

@@ -178,7 +178,12 @@ class Estimate:
     def __init__(self, curvature: Curvature, prior: Prior, estimator: LogDetEstimator) -> None:
         self.curvature = curvature
         estimator = estimator.resolve(curvature)
-        per_weight, self.squared_norms = prior.at(curvature.weights)
+        per_weight = prior.precision
+        self.squares = {
+            n: o.square().sum()
+            for n, o in zip(curvature.weights, prior.offsets(curvature.weights), strict=True)
+        }
+        self.squared_norms = per_weight.per_group(self.squares)
         self.log_det, scaling = _log_det(curvature, per_weight, estimator)
         precision, effective = prior.precision.values, self.log_det.effective_parameters
         survey = curvature.survey

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.scale import scale_free
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError, numerical_failures
-from lightning_marglik.estimators import Auto, LogDetEstimator
-from lightning_marglik.estimators.auto import CappedKFAC
+from lightning_marglik.estimators import KFAC, Auto, LogDetEstimator
 from lightning_marglik.evidence import Estimate, Evidence
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
@@ -150,7 +149,7 @@ class Run:
             return estimate.evidence
 
     def update(self, sample: Sample, steps: int) -> tuple[Evidence, dict[str, Any]]:
-        """Move the hyperparameters and the decay, ``steps`` into a run. If it raises, nothing moves.
+        """Move the hyperparameters and the decay, ``steps`` into a run, or raise.
 
         Returns the evidence before the move, and what the history keeps of the decision.
         """
@@ -158,6 +157,7 @@ class Run:
         with self._estimating(sample, calibration) as (estimate, estimator):
             survey = estimate.curvature.survey
             findings: dict[str, Any] = {}
+            self._judge(estimate, estimator)
             if self.is_fixed:
                 values = self.updater(estimate, lean=1.0)
             else:
@@ -199,7 +199,7 @@ class Run:
         precision = values["prior_precision"]
         demand = Demand(
             residuals,
-            at_fixed_point=lean * estimate.evidence.effective_parameters,
+            at_fixed_point=lean * estimate.log_det.effective_parameters.sum().item(),
             at_precision=(precision @ estimate.squared_norms).item(),
             n_observations=estimate.curvature.survey.n_observations,
         )
@@ -211,10 +211,29 @@ class Run:
             "depth": residuals.depth,
         }
 
+    def _judge(self, estimate: Estimate, estimator: LogDetEstimator) -> None:
+        c, r = estimate.curvature, estimate.log_det
+        d = r.effective_parameters.sum().item()
+        if self.prior.anchors:
+            per, estimate.squared_norms = self.prior.at(c.weights)
+            power = min(1.0, d / max(r.value, 1e-30))
+            size = {n: torch.tensor(float(w.numel())) for n, w in c.weights.items()}
+            f = per.per_group(
+                {n: s * per.factors.get(n, 1.0) ** -power for n, s in size.items()}
+            ) / per.per_group(size).clamp(min=1)
+            r = replace(r, effective_parameters=r.effective_parameters * f)
+        if isinstance(self.settings.estimator, Auto) and type(estimator) is KFAC:
+            rank = sum(map(sum, c.rows("ggn"))) * c.survey.n_data / c.survey.n_examples
+            deep = sum(w.ndim > 1 for w in c.weights.values()) > 1
+            r = r.times(
+                min(0.5 if deep else 1.0, rank / max(r.effective_parameters.sum().item(), 1e-30))
+            )
+        estimate.log_det = r
+
     def _leans(self, estimator: LogDetEstimator) -> bool:
         """A chosen estimator is taken at its word, and plain K-FAC counts too many as it is."""
         is_default = isinstance(self.settings.estimator, Auto) and self.settings.fixed_point
-        return is_default and self.decay.is_deep and not isinstance(estimator, CappedKFAC)
+        return is_default and self.decay.is_deep
 
     def plan(self, first: Sample, n_examples: int) -> tuple[str, dict[str, str], float]:
         """The estimator's name, its treatment of each weight, and an update's cost in epochs.

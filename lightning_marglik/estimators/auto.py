@@ -46,20 +46,10 @@ class Auto(LogDetEstimator):
         sees_most = 2 * growth * survey.n_examples >= survey.n_data
         suits_slq = self.precise or (sees_most and curvature.n_weights <= _SLQ_WEIGHTS)
         if not (suits_slq and has_second_derivative(curvature)):
-            return CappedKFAC(curvature="fisher", max_memory=memory)
+            return KFAC(curvature="fisher", max_memory=memory)
         if self.precise:
             return SLQ(max_memory=memory)
         return Calibrated(curvature="fisher", max_memory=memory)
-
-
-class CappedKFAC(KFAC):
-    """Scaled down if it counts more effective parameters than the data set has outputs."""
-
-    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        result, survey = super().estimate(curvature, precision), curvature.survey
-        rank = sum(map(sum, curvature.rows("ggn"))) * survey.n_data / survey.n_examples
-        counted = result.effective_parameters.sum().item()
-        return result.times(rank / counted) if counted > rank else result
 
 
 def _exact_is_cheap(curvature: Curvature, growth: float, work: float) -> bool:

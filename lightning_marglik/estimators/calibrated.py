@@ -11,19 +11,12 @@ from lightning_marglik.estimators.kfac import KFAC
 from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.priors import Precision
 
-_MOST_USES, _MOST_DRIFT = 9, 30
+_MOST_USES, _MOST_DRIFT = 9, 2.5
 
 
 @dataclass(kw_only=True)
 class Calibrated(KFAC):
-    """K-FAC, corrected by its ratio to a quick SLQ estimate.
-
-    K-FAC counts two or more times too many effective parameters, but the ratio changes slowly.
-    It is measured again after 9 uses, or when a precision has moved by a factor of 30.
-
-    Attributes:
-        ratios: The latest measurement, in plain values. An estimate updates it in place.
-    """
+    """K-FAC, corrected by its ratio to a quick SLQ estimate."""
 
     ratios: dict[str, Any] = field(default_factory=dict)
 
@@ -36,14 +29,16 @@ class Calibrated(KFAC):
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         rough, ratios = super().estimate(curvature, precision), self.ratios
+        age = ratios.get("age", 0) + 1
         products = (
-            self._measure(curvature, precision, rough)
-            if self._is_stale(curvature, precision)
-            else 0
+            self._measure(curvature, precision, rough) if self._is_stale(curvature, rough) else 0
         )
-        ratios["uses"] += 1
-        value = rough.value * ratios["value"]
-        effective = rough.effective_parameters * precision.values.new_tensor(ratios["effective"])
+        ratios["age"] = age
+        drift = ((rough.value + 1) / ratios["rough"]) ** (ratios["power"] - 1)
+        value = rough.value * ratios["value"] * drift
+        effective = (
+            rough.effective_parameters * precision.values.new_tensor(ratios["effective"]) * drift
+        )
         overall = effective.sum() / rough.effective_parameters.sum().clamp(min=1e-30)
         return LogDet(
             value=value,
@@ -55,12 +50,15 @@ class Calibrated(KFAC):
             converged=ratios["converged"],
         )
 
-    def _is_stale(self, curvature: Curvature, precision: Precision) -> bool:
+    def _is_stale(self, curvature: Curvature, rough: LogDet) -> bool:
         ratios = self.ratios
-        if not ratios or ratios["uses"] >= _MOST_USES or ratios["weights"] != curvature.n_weights:
+        if (
+            "rough" not in ratios
+            or ratios["age"] + 1 >= ratios["due"]
+            or ratios["weights"] != curvature.n_weights
+        ):
             return True
-        drift = (precision.values / precision.values.new_tensor(ratios["precision"])).log().abs()
-        return drift.quantile(0.75).item() > math.log(_MOST_DRIFT)
+        return abs(math.log((rough.value + 1) / ratios["rough"])) > math.log(_MOST_DRIFT)
 
     def _measure(self, curvature: Curvature, precision: Precision, rough: LogDet) -> int:
         values_only = copy.copy(curvature)
@@ -70,11 +68,13 @@ class Calibrated(KFAC):
         counts = accurate.effective_parameters, rough.effective_parameters
         # One probe says little about a group of a few parameters, which gets the overall ratio.
         overall = (counts[0].sum() + 1) / (counts[1].sum() + 1)
+        value = (accurate.value + 1) / (rough.value + 1)
         self.ratios.update(
-            uses=0,
+            due=min(3 * (age := self.ratios.get("age", 0) + 1), age + 16),
             weights=curvature.n_weights,
-            precision=precision.values.tolist(),
-            value=(accurate.value + 1) / (rough.value + 1),
+            rough=rough.value + 1,
+            power=min(1.0, overall.item() / value),
+            value=value,
             effective=((counts[0] + overall) / (counts[1] + 1)).tolist(),
             error=accurate.stderr / (accurate.value + 1),
             converged=accurate.converged,

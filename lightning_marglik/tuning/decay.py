@@ -66,7 +66,7 @@ class Demand(NamedTuple):
 
     @property
     def supported(self) -> float:
-        """The fraction that the evidence backs: less than 1 while the precision is still falling."""
+        """The fraction that the evidence backs: less than 1 while the precision falls."""
         return min(1.0, self.at_fixed_point / max(self.at_precision, 1e-30))
 
 

@@ -24,7 +24,7 @@ class Kind(Enum):
 # By the name of the class or of its nearest listed base, since several libraries have each.
 _KINDS = {
     **dict.fromkeys(("sgd", "asgd", "lars", "rmsprop", "adagrad", "adadelta"), Kind.COUPLED),
-    **dict.fromkeys(("adam", "adamax", "nadam", "radam"), Kind.COUPLED),
+    **dict.fromkeys(("adam", "adamax", "nadam", "radam", "sparseadam"), Kind.COUPLED),
     **dict.fromkeys(("adamw", "nadamw", "lion", "muon"), Kind.DECOUPLED),
     "lamb": Kind.IN_THE_STEP,
 }
@@ -77,6 +77,11 @@ def _divisor(state: Mapping[str, Any], group: Group, kind: Kind) -> Tensor | Non
     if "exp_avg_sq" in state:
         steps = float(state.get("step", group.get("step", math.inf)))
         return (state["exp_avg_sq"].float() / (1 - group["betas"][1] ** steps)).sqrt()
+    if "exp_inf" in state:  # Adamax
+        return state["exp_inf"].float()
+    squares = state.get("square_avg", state.get("sum"))  # RMSprop, Adagrad
+    if squares is not None and "acc_delta" not in state:  # Adadelta scales its steps up again.
+        return squares.float().sqrt()
     if kind is not Kind.DECOUPLED:
         return None
     # The others' factors turn a noisy momentum's typical size into the slope of its normalisation.

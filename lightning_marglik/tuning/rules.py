@@ -28,7 +28,7 @@ def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:
 
     Where no example is hard, the Laplace approximation counts on errors that the network never
     makes, and the whole precision would only leave it underconfident. Layers share the pull, so
-    they feel that less. It grows with the ``demand``, ``θᵀΛθ`` for each label, which is bounded too.
+    they feel that less. It grows with the ``demand``, ``θᵀΛθ`` per label, which is bounded too.
     """
     if residuals.hardness is None:
         return 1.0

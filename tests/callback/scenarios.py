@@ -17,6 +17,7 @@ from lightning_marglik import Hyperparameter, Term, log_evidence
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
+from tests.callback.trajectories import trajectory
 from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
 
 DETERMINISTIC = {"estimator": KFAC()}
@@ -100,7 +101,7 @@ def missing_decay(trainer, sharded=False):
         optimizer = partial(
             ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, lr=0.05, weight_decay=0.01
         )
-    found = outcome(trainer, partial(Plain, loss=Categorical(), optimizer=optimizer), epochs=8)
+    found = outcome(trainer, partial(Plain, loss=Categorical(), optimizer=optimizer), epochs=24)
     assert found["decay"] > 0.02
     return found
 
@@ -152,6 +153,7 @@ def fail(_):
 def on_two_ranks(folder):
     trainer = {"devices": 2, "strategy": "ddp"}
     results = {name: run(trainer) for name, run in (EQUAL | CLOSE).items()}
+    results["trajectory"] = trajectory(trainer=trainer)
     half = partial(loader, batch_size=8)
     results["shared sample"] = tuned(None, half(96), trainer, max_examples=32).history[-1][
         "n_examples"

@@ -12,6 +12,7 @@ from pytest import approx
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError
 from tests.callback import scenarios
+from tests.callback.test_trajectories import assert_is_pinned
 from tests.modules import Plain, fit, loader, tuner
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -44,6 +45,10 @@ def test_random_estimators_agree_within_their_error(name, ranks):
     alone = scenarios.CLOSE[name]({"devices": 1})
     torch.testing.assert_close(ranks[0][name], ranks[1][name], rtol=0, atol=0)
     torch.testing.assert_close(ranks[0][name], alone, rtol=0.08, atol=0)
+
+
+def test_two_ranks_take_their_pinned_course(ranks):
+    assert_is_pinned("two ranks", ranks[0]["trajectory"])
 
 
 def test_hand_made_shards_need_n_data(ranks):

@@ -138,18 +138,20 @@ def test_weights_that_feed_a_normalisation_keep_a_decay_that_is_lowered_elsewher
     assert max(seen[module.net[3].weight], decay(callback)) < 0.2
 
 
-@pytest.mark.parametrize("optimizer", [partial(MOMENTUM, weight_decay=1e-4), torch.optim.Adam])
+@pytest.mark.parametrize(
+    "optimizer", [partial(MOMENTUM, weight_decay=1e-4), partial(torch.optim.Adam, lr=0.01)]
+)
 def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer):
-    optimizer = partial(optimizer, lr=0.05)
     module, reference = (Plain(optimizer=optimizer) for _ in range(2))
-    callback = tuned(module, trainer={"max_epochs": 12})
+    data = loader(batch_size=4)
+    callback = tuned(module, data, {"max_epochs": 20})
 
     class Replay(L.Callback):
         def on_train_epoch_end(self, trainer, _):
             record = callback.history[trainer.current_epoch]
             trainer.optimizers[0].param_groups[0].update(record["weight_decay"])
 
-    fit(reference, Replay(), max_epochs=12)
+    fit(reference, Replay(), data=data, max_epochs=20)
     assert decay(callback) > 0.01
     torch.testing.assert_close(weights(module), weights(reference), atol=1e-4, rtol=0)
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik.tuning.optimizers import log_divisors
 from tests.callback.test_penalty import HELD, Penalised, assert_same
-from tests.modules import Plain, fit, mlp, sgd, tuned, tuner, weights
+from tests.modules import Plain, fit, loader, mlp, sgd, tuned, tuner, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect this run")
 LONG = {"max_epochs": 15}
@@ -55,7 +55,13 @@ def test_a_decoupled_decay_stays_decoupled_and_is_told_in_its_own_units(name):
             torch.testing.assert_close([*module.parameters()], self.expected, atol=1e-5, rtol=0)
 
     callback = tuner()
-    fit(Plain(matrices(), optimizer=DECOUPLED[name]), callback, Twin(), **LONG)
+    fit(
+        Plain(matrices(), optimizer=DECOUPLED[name]),
+        callback,
+        Twin(),
+        data=loader(batch_size=4),
+        **LONG,
+    )
     assert most_added(callback) > 0.01
 
 
@@ -69,6 +75,17 @@ def test_a_decoupled_decay_balances_the_gradient_that_its_unit_says(name):
     logs, total = log_divisors(optimizer, optimizer.param_groups[0], weight)
     balanced = slope.square().sum() / (weight * slope).sum()
     assert (logs / total).exp().item() == approx(balanced.item(), rel=0.4)
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adamax", "Adagrad", "RMSprop"])
+def test_a_coupled_optimizers_divisor_is_its_gradient_over_its_step(name):
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = getattr(torch.optim, name)([weight], lr=0.01)
+    for _ in range(50):
+        before, weight.grad = weight.detach().clone(), torch.full((3,), -7.0)
+        optimizer.step()
+    logs, total = log_divisors(optimizer, optimizer.param_groups[0], weight)
+    assert (logs / total).exp().item() == approx(0.07 / (weight - before)[0].item(), rel=1e-3)
 
 
 @pytest.mark.parametrize("apply", ["missing", "all"])
@@ -168,7 +185,7 @@ def test_a_group_with_zero_decay_beside_decayed_ones_gets_none(apply):
     ("optimizer", "sparse"),
     [
         (partial(torch.optim.AdamW, lr=0.1, weight_decay=0), False),
-        (partial(torch.optim.Adam, lr=0.1), False),
+        (partial(torch.optim.Adam, lr=0.01), False),
         (partial(sgd, lr=1), False),
         (partial(sgd, lr=1), True),
     ],
@@ -176,7 +193,7 @@ def test_a_group_with_zero_decay_beside_decayed_ones_gets_none(apply):
 )
 def test_rows_that_the_data_never_reach_are_left_as_they_were(optimizer, sparse):
     module, data, start = embedded(optimizer, sparse)
-    assert most_added(tuned(module, data, LONG)) > 1e-3
+    assert most_added(tuned(module, data, {"max_epochs": 80})) > 1e-3
     assert torch.equal(module.net[0].weight[20:], start[20:])
 
 
