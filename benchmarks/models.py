@@ -51,6 +51,14 @@ def cifar_cnn() -> nn.Sequential:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
+def lenet() -> nn.Sequential:
+    """LeNet-5's layout, with tanh and average pooling."""
+    first = nn.Conv2d(1, 6, 5), nn.Tanh(), nn.AvgPool2d(2)
+    second = nn.Conv2d(6, 16, 5), nn.Tanh(), nn.AvgPool2d(2)
+    dense = nn.Linear(256, 120), nn.Tanh(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, 10)
+    return nn.Sequential(*first, *second, nn.Flatten(), *dense)
+
+
 def separable_cnn() -> nn.Sequential:
     """Depthwise and pointwise convolutions with GroupNorm, for CIFAR-10."""
     layers: list[nn.Module] = [nn.Conv2d(3, 24, 4, 4), nn.SiLU()]

@@ -10,7 +10,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
 from lightning_marglik.likelihoods import Categorical
@@ -138,6 +138,9 @@ SUITE = {
     "digits, GRU": Recipe(
         _images("digits", 500), partial(models.Recurrent, nn.GRU, 8), AdamW, 3e-3, 60
     ),
+    "MNIST, LSTM, RMSprop": Recipe(
+        _images("mnist", 800), partial(models.Recurrent, nn.LSTM, 28, 48), RMSprop, 3e-3, 30
+    ),
     "Fashion, MLP, Adam": Recipe(_FASHION, _MLP, *_ADAM, 60),
     "Fashion, MLP, SGD": Recipe(_FASHION, _MLP, *_SGD, 60),
     "Fashion, MLP with BatchNorm, Adam": Recipe(_FASHION, partial(_MLP, True), *_ADAM, 60),
@@ -207,9 +210,7 @@ SUITE = {
 }
 
 UNSEEN = {
-    "MNIST, LSTM, RMSprop": Recipe(
-        _images("mnist", 800), partial(models.Recurrent, nn.LSTM, 28, 48), RMSprop, 3e-3, 30
-    ),
+    "MNIST, LeNet, NAdam": Recipe(_images("mnist", 500), models.lenet, NAdam, 2e-3, 30, 32),
     "MNIST, residual MLP, 10% wrong": Recipe(
         _images("mnist", 600, 0.1),
         partial(models.ResidualMLP, 28),

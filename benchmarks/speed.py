@@ -20,15 +20,14 @@ from benchmarks.timing import gradient_pass, measure, random_batches, timed
 from examples.vision import WideResNet
 from lightning_marglik import MarginalLikelihoodTuner, log_evidence
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.products import Products
 from lightning_marglik.estimators import KFAC, Auto, Diagonal, Exact, LogDetEstimator
-from lightning_marglik.evidence import Estimate
+from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from lightning_marglik.objective import Objective
-from lightning_marglik.priors import Prior, group_labels, parameters_of
+from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.update import Updater
+from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
 
 Rows = Iterator[list[str]]
 Work = Callable[[], Any]
@@ -97,11 +96,11 @@ def estimators(args: argparse.Namespace) -> Rows:
 
 
 @contextmanager
-def inside(objective: Objective, batches: list) -> Iterator[tuple[Curvature, Prior]]:
-    names, ranks = list(parameters_of(objective.model)), Ranks(objective.device)
-    prior = Prior(group_labels(names, "scalar"), objective.device)
-    with guarded(objective, names, ranks) as weights:
-        yield Curvature(objective, weights, Sample(batches, ranks)), prior
+def opened(objective: Objective, batches: list) -> Iterator[tuple[Laplace, Curvature, Prior]]:
+    names, sample = list(objective.parameters), Sample(batches, Ranks(objective.device))
+    laplace = Laplace(objective, "all", names, sample)
+    with laplace.open(sample, names) as curvature:
+        yield laplace, curvature, Prior.over(group_labels(names, "scalar"), objective.device)
 
 
 def product_contests() -> Iterator[tuple[str, Work, Work, Work]]:
@@ -110,7 +109,7 @@ def product_contests() -> Iterator[tuple[str, Work, Work, Work]]:
     for name, (make, *sizes) in NETWORKS.items():
         net, batches = make().eval(), random_batches(*sizes)
         peer = peers.ggn_operator(net, batches)
-        with inside(Objective(copy.deepcopy(net), "categorical"), batches) as (curvature, prior):
+        with opened(Objective(copy.deepcopy(net), "categorical"), batches) as (_, curvature, prior):
             root = Products(curvature, prior.precision, "ggn", 2**31)
             vector = torch.randn(curvature.n_weights)
             yield (
@@ -135,10 +134,16 @@ def products(args: argparse.Namespace) -> Rows:
 
 def costs(args: argparse.Namespace) -> Rows:
     objective = Objective(models.cnn(28), GeneralizedCrossEntropy())
-    with inside(objective, random_batches((1, 28, 28), 2048, 128)) as (curvature, prior):
-        estimate, seconds = timed(lambda: Estimate(curvature, prior, KFAC(curvature="fisher")))
-        updater = Updater(objective, prior, fixed_point=True, steps=30, clip=None, configure=None)
-        stepping = min(timed(lambda: updater(estimate))[1] for _ in range(args.repeats))
+    with opened(objective, random_batches((1, 28, 28), 2048, 128)) as (laplace, curvature, prior):
+        found, seconds = timed(lambda: laplace.measure(curvature, prior, KFAC(curvature="fisher")))
+        precision = prior.precision
+        optimizer = HyperOptimizer(objective, precision.values, MarginalLikelihoodTuner().settings)
+        present, norms = (
+            found.values | {PRIOR: precision.values},
+            precision.per_group(found.squares),
+        )
+        step = partial(optimizer.step, {}, present, found, found.log_det, norms)
+        stepping = min(timed(step)[1] for _ in range(args.repeats))
     yield [
         "30 hyper-steps, as a share of the update (CNN)",
         f"{stepping / (stepping + seconds):.1%}",

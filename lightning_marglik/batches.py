@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
@@ -66,6 +67,29 @@ def prepared(batch: Any, model: nn.Module) -> Any:
         return tensor.detach().to(weight.device, dtype, copy=True)
 
     return apply_to_collection(batch, Tensor, copy, allow_frozen=True)
+
+
+def snapshot(batch: Any) -> Any:
+    """A copy that later changes to ``batch`` do not reach."""
+    return apply_to_collection(
+        batch, Tensor, lambda t: t.detach().to("cpu", copy=True), allow_frozen=True
+    )
+
+
+def transferred(batch: Any, model: nn.Module, device: torch.device) -> Any:
+    """Pass a batch through the transfer hooks, as training did. A DataModule's come first."""
+    holders = getattr(getattr(model, "_trainer", None), "datamodule", None), model
+    hooks = {
+        "on_before_batch_transfer": (),
+        "transfer_batch_to_device": (device,),
+        "on_after_batch_transfer": (),
+    }
+    for name, arguments in hooks.items():
+        having = [holder for holder in holders if hasattr(holder, name)]
+        overriding = [h for h in having if getattr(h, name).__qualname__ != f"DataHooks.{name}"]
+        for holder in (overriding or having)[:1]:
+            batch = getattr(holder, name)(batch, *arguments, 0)
+    return batch
 
 
 def network_of(model: nn.Module) -> nn.Module:

@@ -22,7 +22,9 @@ from lightning_marglik.priors import Precision
 
 FOLDS = 10
 _SPARE_FOLDS = 2  # Of a second split. They show how much the score depends on the split.
-_WINDOW, _LEAST_GAIN, _MOST_STEPS = 5, 0.1, 100
+_WINDOW = 5
+_LEAST_GAIN = 0.1
+_MOST_STEPS = 100
 
 
 def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> tuple[float, float]:
@@ -33,12 +35,13 @@ def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> 
     outputs = _Outputs(curvature)
     root = Products(curvature, precision, "ggn", memory / 2)
     jacobian = Products(curvature, precision, "jacobian", 0)
-    still = root.like.new_zeros(len(outputs.units))
-    fit, slopes = outputs.fit(still)
+    zero = root.like.new_zeros(len(outputs.units))
+    fit, slopes = outputs.fit(zero)
 
     def changes(split: Tensor, folds: int) -> Tensor:
         """How each output changes when its fold is left out, for the first ``folds``."""
-        total, at_once = still, max(1, memory // bytes_per_fold(curvature))
+        total = zero
+        at_once = max(1, memory // bytes_per_fold(curvature))
         for some in torch.arange(folds, device=split.device).split(at_once):
             left_out = split == some[:, None]
             steps = _solve(partial(_without, root, left_out), jacobian.pull(-slopes * left_out))
@@ -46,11 +49,13 @@ def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> 
         return total
 
     first, second = splits(outputs.units, curvature.sample.seed)
-    own = changes(first, FOLDS)
-    other = changes(second, _SPARE_FOLDS).where(second < _SPARE_FOLDS, own)
-    value = curvature.survey.log_likelihood - fit + outputs.fit(own)[0]
+    change = changes(first, FOLDS)
+    other = changes(second, _SPARE_FOLDS).where(second < _SPARE_FOLDS, change)
+    value = curvature.survey().log_likelihood - fit + outputs.fit(change)[0]
     # What each unit's log likelihood gains from one split to the other, by the midpoint rule.
-    gains = still.index_add(0, outputs.units, outputs.fit((own + other) / 2)[1] * (other - own))
+    gains = zero.index_add(
+        0, outputs.units, outputs.fit((change + other) / 2)[1] * (other - change)
+    )
     stderr = gains.norm().item() * math.sqrt(FOLDS / _SPARE_FOLDS / 2)
     if not math.isfinite(value + stderr):
         raise NonFiniteError("The cross-validated log likelihood is not finite.")
@@ -79,19 +84,24 @@ class _Outputs:
     """
 
     def __init__(self, curvature: Curvature) -> None:
-        survey, batches = curvature.survey, curvature.sample.batches
+        survey = curvature.survey()
+        batches = curvature.sample.batches
         if survey.n_data > 1.1 * survey.n_examples:
             raise SetupError(
                 f"Cross-validation needs all {survey.n_data} examples, and the batches hold "
                 f"{survey.n_examples}."
             )
         self._terms: list[tuple[Term, float]] = []
-        by_example, by_batch, start, rows_are_examples = [], [], 0, True
+        by_example = []
+        by_batch = []
+        start = 0
+        rows_are_examples = True
         for index, terms in enumerate(curvature.passes):
             for term, scale in zip(terms, survey.scales, strict=True):
                 if is_live(term):
                     self._terms.append((term.detached(), scale))
-                    rows, width = len(term.output), term.output[0].numel()
+                    rows = len(term.output)
+                    width = term.output[0].numel()
                     by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
                     by_batch.append(torch.full((rows * width,), index))
                     rows_are_examples &= examples_of(term, examples_in(batches[index])) == rows
@@ -130,17 +140,21 @@ def _solve(multiply: Callable[[Tensor], Tensor], targets: Tensor) -> Tensor:
 
     That leaves out the flattest directions, which training has hardly moved in either.
     """
-    solution, residual, direction = torch.zeros_like(targets), targets, targets
+    solution = torch.zeros_like(targets)
+    residual = targets
+    direction = targets
     squares = _dot(targets, targets)
     gains: list[float] = []
     while len(gains) < _MOST_STEPS:
         image = multiply(direction)
         length = (squares / _dot(direction, image)).nan_to_num(0, 0)
-        solution, residual = solution + length * direction, residual - length * image
+        solution = solution + length * direction
+        residual = residual - length * image
         gains.append((length * squares).sum().item())
         if not sum(gains[-_WINDOW:]) > _LEAST_GAIN * sum(gains):
             break
-        previous, squares = squares, _dot(residual, residual)
+        previous = squares
+        squares = _dot(residual, residual)
         direction = residual + (squares / previous).nan_to_num(0, 0) * direction
     return solution
 

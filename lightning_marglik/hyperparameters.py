@@ -45,7 +45,8 @@ class Hyperparameter(nn.Module):
             raise SetupError(f"A positive Hyperparameter must start above 0, got {value}.")
         if not (low < high and (start.isfinite() & (low <= start) & (start <= high)).all()):
             raise SetupError(f"A Hyperparameter must start within [{low}, {high}], got {value}.")
-        self.bounds, self.positive = (low, high), positive
+        self.bounds = (low, high)
+        self.positive = positive
         self.dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         self.register_buffer("value", start)
 

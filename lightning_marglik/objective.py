@@ -1,5 +1,6 @@
 """The objective that training minimises, as terms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Hyperparameter, current, declared
 from lightning_marglik.likelihoods import Likelihood, as_likelihood
-from lightning_marglik.likelihoods.base import widened
+from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
 
 
@@ -59,9 +60,10 @@ class Objective:
     ) -> None:
         if not 0 < temperature < float("inf"):
             raise SetupError(f"`temperature` must be above 0, got {temperature}.")
-        own = [module for module in model.modules() if isinstance(module, Likelihood)]
-        self.model, self.temperature = model, temperature
-        self.likelihood = own[0] if len(own) == 1 else None
+        held = [module for module in model.modules() if isinstance(module, Likelihood)]
+        self.model = model
+        self.temperature = temperature
+        self.likelihood = held[0] if len(held) == 1 else None
         if likelihood is not None:
             given = as_likelihood(likelihood)
             if not (isinstance(likelihood, str) and type(given) is type(self.likelihood)):
@@ -75,6 +77,11 @@ class Objective:
         for parameter in self.model.parameters():
             return parameter.device
         raise SetupError(f"{type(self.model).__name__} has no parameters.")
+
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        """Write these values into the declared hyperparameters."""
+        for name, value in values.items():
+            self.hyperparameters[name].value.copy_(value)
 
     def terms(self, batch: Any) -> list[Term]:
         """Run the model on ``batch``."""
@@ -102,7 +109,7 @@ class Objective:
             raise SetupError(
                 f"The target is a {type(term.target).__name__}. Return a tensor in `marglik_step`."
             )
-        output = widened(logits_of(term.output))
+        output = at_least_float32(logits_of(term.output))
         if term.target.shape[:1] == (1,) and output.shape[:1] != (1,):
             output = output.unsqueeze(0)  # `squeeze()` took the dimension of a lone example.
         return replace(term, output=torch.atleast_1d(output), target=torch.atleast_1d(term.target))

@@ -28,19 +28,17 @@ class Precision:
     Attributes:
         values: One for each group.
         group_of: The index of each weight's group.
-        factors: What a weight's precision is, relative to its group's; 1 if it is not listed.
     """
 
     values: Tensor
     group_of: Mapping[str, int]
-    factors: Mapping[str, float] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.values[self.group_of[name]] * self.factors.get(name, 1.0)
+        return self.values[self.group_of[name]]
 
     def is_shared(self, *names: str) -> bool:
         """Whether these weights have one precision, whatever the values are."""
-        return len({(self.group_of[name], self.factors.get(name, 1.0)) for name in names}) == 1
+        return len({self.group_of[name] for name in names}) == 1
 
     def per_element(self, weights: Mapping[str, Tensor]) -> Tensor:
         """The diagonal of ``Λ``, for these weights flattened and joined."""
@@ -53,82 +51,55 @@ class Precision:
         return torch.zeros_like(self.values).index_add(0, index, stacked)
 
 
+@dataclass(frozen=True)
 class Prior:
     """``N(mean, 1 / precision)`` on each weight, with one precision per group.
 
     Attributes:
         names: Each group's name as a hyperparameter.
-        precision: The groups' values, all 1 at first.
+        precision: The groups' values.
         mean: Each parameter's mean, or nothing if it is zero.
-        anchors: For each layer whose scale is normalised away, its weights' first squared norms.
     """
 
-    def __init__(self, labels: Mapping[str, str], device: torch.device) -> None:
-        index = {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
-        self.names = [f"prior_precision/{label}".rstrip("/") for label in index]
-        self.precision = Precision(
-            torch.ones(len(index), dtype=widest_float(device), device=device),
-            {name: index[label] for name, label in labels.items()},
-        )
-        self.mean: dict[str, Tensor] = {}
-        self.anchors: list[dict[str, float]] = []
+    names: list[str]
+    precision: Precision
+    mean: dict[str, Tensor] = field(default_factory=dict)
 
-    @property
-    def scale_free(self) -> set[str]:
-        """The anchored weights."""
-        return {name for layer in self.anchors for name in layer}
+    @classmethod
+    def over(cls, labels: Mapping[str, str], device: torch.device) -> "Prior":
+        """A precision of 1, with a group for each distinct label that the weights have."""
+        index = {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
+        ones = torch.ones(len(index), dtype=widest_float(device), device=device)
+        return cls(
+            [f"prior_precision/{label}".rstrip("/") for label in index],
+            Precision(ones, {name: index[label] for name, label in labels.items()}),
+        )
 
     def groups(self, weights: Collection[str]) -> dict[str, int]:
         """The name and index of each group that holds one of ``weights``."""
         indices = sorted({self.precision.group_of[name] for name in weights})
         return {self.names[index]: index for index in indices}
 
-    def assign(
-        self, precision: float | Tensor | Mapping[str, float | Tensor], groups: Mapping[str, int]
-    ) -> None:
-        """Give ``groups`` one value, or each its own by name."""
-        for name, index in groups.items():
+    def at(
+        self, precision: float | Tensor | Mapping[str, float | Tensor], weights: Collection[str]
+    ) -> "Prior":
+        """The prior with one precision, or each its own by name, for the groups of ``weights``."""
+        values = self.precision.values.clone()
+        for name, index in self.groups(weights).items():
             value = precision
             if isinstance(value, Mapping):
-                if (
-                    short := name.removeprefix("prior_precision/")
-                ) not in value and name not in value:
-                    raise SetupError(f"`prior_precision` has no value for the group {short!r}.")
-                value = value[name if name in value else short]
+                label = name.removeprefix("prior_precision/")
+                if name not in value and label not in value:
+                    raise SetupError(f"`prior_precision` has no value for the group {label!r}.")
+                value = value[name if name in value else label]
             if not 0 < value < math.inf:
                 raise SetupError(f"`prior_precision` must be above 0 and finite, got {value}.")
-            self.precision.values[index] = value
+            values[index] = value
+        return replace(self, precision=replace(self.precision, values=values))
 
-    def offsets(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
+    def offsets(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each weight's difference from its mean."""
-        return [w - self.mean[name] if self.mean else w for name, w in weights.items()]
-
-    def anchor(self, scale_free: Mapping[str, Tensor]) -> None:
-        """From now on, judge these weights as if each layer of them kept its present norm.
-
-        Decay shrinks weights that feed a normalisation layer at no cost to the fit. The evidence
-        would read that as a wish for more decay, without end (Antorán et al., 2022).
-        """
-        layers: dict[str, dict[str, float]] = {}
-        for name, weight in scale_free.items():
-            layers.setdefault(layer_of(name), {})[name] = weight.float().square().sum().item()
-        self.anchors = [layer for layer in layers.values() if sum(layer.values()) > 0]
-
-    def at(self, weights: Mapping[str, Tensor]) -> tuple[Precision, Tensor]:
-        """The precision of these weights, and ``‖θ - mean‖²`` for each group.
-
-        Rescaling an anchored layer to its first norm is the same as rescaling its precision.
-        """
-        offsets = zip(weights, self.offsets(weights), strict=True)
-        squares = {name: offset.square().sum() for name, offset in offsets}
-        values = dict(zip(squares, torch.stack(list(squares.values())).tolist(), strict=True))
-        factors: dict[str, float] = {}
-        for layer in self.anchors:
-            if present := [name for name in layer if name in weights]:
-                norm = max(sum(values[name] for name in present), 1e-30)
-                factors |= dict.fromkeys(present, sum(layer[name] for name in present) / norm)
-        scaled = {name: square * factors.get(name, 1.0) for name, square in squares.items()}
-        return replace(self.precision, factors=factors), self.precision.per_group(scaled)
+        return {name: w - self.mean[name] if self.mean else w for name, w in weights.items()}
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:

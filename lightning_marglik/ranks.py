@@ -74,20 +74,24 @@ class Ranks:
             raise
         self._check()
 
-    def _check(self, own: Exception | None = None) -> None:
+    def _check(self, failure: Exception | None = None) -> None:
         """Vote, and raise if another rank is worse off than this one."""
         state = (
-            _WELL if own is None else _NON_FINITE if isinstance(own, NonFiniteError) else _FAILED
+            _WELL
+            if failure is None
+            else _NON_FINITE
+            if isinstance(failure, NonFiniteError)
+            else _FAILED
         )
         if (verdict := self._vote(state)) == _WELL:
             return
         reports: list[Any] = [None] * self.size
-        dist.all_gather_object(reports, (state, repr(own)))
+        dist.all_gather_object(reports, (state, repr(failure)))
         if verdict > state:
             kind = NonFiniteError if verdict == _NON_FINITE else MarglikError
             error = kind(f"Another rank failed: {max(reports)[1]}")
             error.has_voted = True  # type: ignore[attr-defined]
-            raise error from own
+            raise error from failure
 
     def _vote(self, state: int) -> int:
         if self.size == 1:

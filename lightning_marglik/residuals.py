@@ -29,20 +29,23 @@ class Residuals:
             ``None`` if the targets are not labels.
         depth: The power by which the outputs scale with the weight matrices. It is the number of
             layers in a plain ReLU network, and less with normalisation or skip connections.
+        accuracy: The share of the labels that the network predicts, if the targets are labels.
     """
 
     pull: float
     explained: float
     hardness: float | None
     depth: float
+    accuracy: float | None = None
 
 
-def measure_residuals(curvature: Curvature, prior: Prior) -> Residuals:
+def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection[str]) -> Residuals:
     """Take one gradient over the sample. Call it inside ``guarded``, on every rank."""
-    depth = _depth(curvature, prior.scale_free)
-    scales, means = curvature.survey.scales, _RunningMeans()
+    depth = _depth(curvature, scale_free)
+    scales = curvature.survey().scales
+    means = _RunningMeans()
     sums = curvature.total(
-        _sums(term, scale, means.add(index, term.output), curvature.weights, prior)
+        _sums(term, scale, means.add(index, term.output), curvature.weights, prior, scale_free)
         for terms in curvature.passes
         for index, (term, scale) in enumerate(zip(terms, scales, strict=True))
         if is_live(term)
@@ -51,12 +54,14 @@ def measure_residuals(curvature: Curvature, prior: Prior) -> Residuals:
     if not totals.isfinite().all():
         raise NonFiniteError("The gradient on the sampled batches is not finite.")
     pull, pull_from_mean, misfit, constant, squares, sizes = totals.tolist()
+    has_labels = "labels" in sums
     return Residuals(
         # The outputs scale with the whole of a weight, also where the prior has a mean.
         pull=max(pull, pull_from_mean),
         explained=(constant - misfit) / abs(constant) if constant else 0.0,
-        hardness=min(1.0, 2 * squares / max(sizes, 1e-30)) if "labelled" in sums else None,
+        hardness=min(1.0, 2 * squares / max(sizes, 1e-30)) if has_labels else None,
         depth=depth,
+        accuracy=(sums["right"] / sums["labels"].clamp(min=1)).item() if has_labels else None,
     )
 
 
@@ -90,24 +95,34 @@ class _RunningMeans:
 
 
 def _sums(
-    term: Term, scale: float, constant: Tensor, weights: Mapping[str, Tensor], prior: Prior
+    term: Term,
+    scale: float,
+    constant: Tensor,
+    weights: Mapping[str, Tensor],
+    prior: Prior,
+    scale_free: Collection[str],
 ) -> dict[str, Tensor]:
-    likelihood, target = term.likelihood, term.target.detach()
+    likelihood = term.likelihood
+    target = term.target.detach()
     factor = scale * current(term.weight, term.output).detach()
     with torch.enable_grad():
         misfit = factor * likelihood.misfit(term.output, target).sum()
     gradients = _gradients(misfit, -torch.ones_like(misfit), weights)
-    pull = _inner(gradients, weights, without=prior.scale_free)
+    pull = _inner(gradients, weights, without=scale_free)
     errors = likelihood.label_errors(term.output, target)
     sizes = torch.zeros_like(pull) if errors is None else errors.abs()
-    return {
+    sums = {
         "pull": pull,
         "pull_from_mean": pull - _inner(gradients, prior.mean) if prior.mean else pull,
         "misfit": misfit.detach(),
         "constant_misfit": factor * likelihood.misfit(constant, target).sum(),
         "squares": sizes.square().sum(),
         "sizes": sizes.sum(),
-    } | ({} if errors is None else {"labelled": torch.ones_like(pull)})
+    }
+    if errors is None:
+        return sums
+    labels = likelihood.count(term.output, target)
+    return sums | {"labels": labels, "right": labels * likelihood.accuracy(term.output, target)}
 
 
 def _gradients(

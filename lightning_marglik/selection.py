@@ -54,10 +54,12 @@ class Ranking:
     def ranks(self) -> dict[str, int]:
         """From 1. A model shares the rank of the one that leads its tie, within 95% error."""
         ranks: dict[str, int] = {}
-        rank, leader = 0, (math.inf, 0.0)
+        rank = 0
+        leader = (math.inf, 0.0)
         for place, (name, (score, error)) in enumerate(self.scores.items(), start=1):
             if leader[0] - score > 1.96 * math.hypot(leader[1], error):
-                rank, leader = place, (score, error)
+                rank = place
+                leader = (score, error)
             ranks[name] = rank
         return ranks
 

@@ -1,6 +1,6 @@
-"""What is read from the residuals, against closed forms, and the rules that use it."""
+"""What is read from the residuals, against closed forms."""
 
-import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,8 +14,7 @@ from lightning_marglik.likelihoods import Categorical, Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.residuals import Residuals, measure_residuals
-from lightning_marglik.tuning import rules
+from lightning_marglik.residuals import measure_residuals
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -23,11 +22,10 @@ pytestmark = pytest.mark.usefixtures("float64")
 def measured(net, x, y, likelihood="categorical", batch_size=50, n_data=None, mean=None):
     objective = Objective(net, likelihood)
     ranks, names = Ranks(objective.device), list(objective.parameters)
-    prior = Prior(group_labels(names, "scalar"), objective.device)
-    prior.mean = mean or {}
+    prior = replace(Prior.over(group_labels(names, "scalar"), objective.device), mean=mean or {})
     sample = Sample(list(zip(x.split(batch_size), y.split(batch_size), strict=True)), ranks, n_data)
     with guarded(objective, names, ranks) as weights:
-        return measure_residuals(Curvature(objective, weights, sample), prior)
+        return measure_residuals(Curvature(objective, weights, sample), prior, ())
 
 
 def stack(depth):
@@ -86,46 +84,13 @@ def test_explained_is_r_squared_for_a_regression(batch_size):
     )
 
 
-def residuals(hardness=1.0, depth=3.0, explained=0.5):
-    return Residuals(pull=0.0, explained=explained, hardness=hardness, depth=depth)
-
-
-def test_every_rule_asks_for_more_on_harder_labels():
-    cases = [residuals(hardness) for hardness in (0, 0.01, 0.5, 0.8, 1)]
-    for rule, limits in (
-        (rules.lean, (1, 2)),
-        (rules.share_for_scale_free, (0, 1)),
-        (lambda found: rules.share_to_feel(found, 1, True), (0, 1)),
-    ):
-        values = [rule(case) for case in cases]
-        assert values == sorted(values)
-        assert (values[0], values[-1]) == limits
-    regression = residuals(hardness=None)
-    assert rules.lean(regression) == rules.share_to_feel(regression, 1, True) == 1
-
-
-def test_the_ceiling_falls_with_depth_and_is_zero_before_fitting():
-    assert rules.ceiling(residuals(depth=4)) == 1 > 0.2 > rules.ceiling(residuals(depth=7)) > 0
-    assert rules.ceiling(residuals(explained=0.01)) == 0
-
-
-@pytest.mark.parametrize("other", [0.0, 0.3, 2.0])
-def test_the_fraction_settles_at_what_other_regularisers_leave(other):
-    fraction = 5.0
-    for _ in range(3):
-        fraction = rules.next_fraction(fraction, felt=fraction + other, share=1.0)
-    assert fraction == approx(max(0, 1 - other))
-
-
-def test_a_normalising_optimizers_decay_starts_slowly_and_a_classifiers_stays_slow():
-    def fastest(steps, hardness):
-        return rules.fastest_shrink(residuals(hardness), steps, is_deep=True)
-
-    assert (1 - fastest(10_000, 1.0)) ** 500 == approx(1 / math.e, rel=0.01)
-    assert fastest(25, 1.0) == fastest(25, None) == approx(fastest(10_000, 1.0) / 10)
-    assert fastest(10_000, None) == math.inf
-
-
-def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
-    pulls = [demand * rules.share_to_feel(residuals(0.01), demand, True) for demand in (1, 10, 100)]
-    assert pulls == approx([0.17] * 3)
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
+def test_accuracy_leaves_out_ignored_labels(likelihood):
+    net, x = nn.Linear(4, 3), torch.randn(70, 4)
+    if likelihood == "categorical":
+        y = torch.randint(3, (70,)).masked_fill(x[:, 0] > 0.5, -100)
+        right = (net(x).argmax(1) == y)[y >= 0]
+    else:
+        y = torch.rand(70, 3).round()
+        right = (net(x) > 0) == y
+    assert measured(net, x, y, likelihood).accuracy == approx(right.double().mean().item())

@@ -5,11 +5,12 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_marglik.callback.settings import Settings
 from lightning_marglik.errors import SetupError
+from lightning_marglik.tuning.settings import Settings
 
 _FEWEST_UPDATES = 15
-_BURN_IN, _OPEN_ENDED_BURN_IN = 0.1, 2  # A fraction of the run, and epochs.
+_BURN_IN = 0.1  # A fraction of the run.
+_OPEN_ENDED_BURN_IN = 2  # Epochs.
 _LIGHTNINGS_EPOCHS = 1000  # What it sets `max_epochs` to for a run that is stopped otherwise.
 
 
@@ -22,30 +23,37 @@ class Schedule:
     Attributes:
         owed: The epochs whose update has not run yet.
         is_late: Whether one that ``every_n_steps`` asked for has had to wait.
+        has_seen_last_batch: Whether the present epoch's training is over.
     """
 
     def __init__(self, trainer: Trainer, settings: Settings, saved: dict[str, Any] | None) -> None:
-        self._trainer, self._every_n_steps = trainer, settings.every_n_steps
+        self._trainer = trainer
+        self._every_n_steps = settings.every_n_steps
         self._epochs, self._steps = _length(trainer)
         self._is_open_ended = _may_stop_early(trainer)
         self._burn_in = self._limits_of_burn_in(settings.burn_in)
         self._short_until = (0.0, 0.0)
         self._batches_seen = 0
         self.is_late = False
+        self.has_seen_last_batch = False
         self._every_n_epochs = settings.every_n_epochs or 1
         self._is_chosen = settings.every_n_epochs is not None
         # SWA adds an epoch that only renews BatchNorm's statistics.
         self._last_epoch = min(getattr(c, "swa_end", math.inf) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.owed: list[int] = []
-        self._closed, self._last_step = trainer.current_epoch - 1, trainer.global_step
+        self._closed = trainer.current_epoch - 1
+        self._last_step = trainer.global_step
         self._first: int | None = None
         if saved:
-            self.owed, self._closed, self._first = [*saved["owed"]], saved["closed"], saved["first"]
+            self.owed = [*saved["owed"]]
+            self._closed = saved["closed"]
+            self._first = saved["first"]
 
     @property
     def is_due(self) -> bool:
         """Whether to make the owed updates now. They wait for a sample that a resume cut short."""
-        trainer, (batches, step) = self._trainer, self._short_until
+        trainer = self._trainer
+        (batches, step) = self._short_until
         is_short = self._batches_seen < batches and trainer.global_step < step
         is_last_epoch = trainer.current_epoch + 1 >= self._epochs and trainer.is_last_batch
         is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
@@ -73,10 +81,17 @@ class Schedule:
             self.owed.append(epoch)
         self._closed = max(self._closed, epoch)
 
+    def before_batch(self) -> None:
+        """Close the previous epoch, if its own end has not."""
+        self.has_seen_last_batch = False
+        self.close(self._trainer.current_epoch - 1)
+
     def after_batch(self, batch_index: int) -> None:
         """Owe an update if ``every_n_steps`` asks for one."""
-        trainer, every = self._trainer, self._every_n_steps
+        trainer = self._trainer
+        every = self._every_n_steps
         self._batches_seen += 1
+        self.has_seen_last_batch = trainer.is_last_batch
         self.is_late = bool(every and self.owed)
         epochs = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches
         if (
@@ -89,10 +104,8 @@ class Schedule:
 
     def describe(self) -> str:
         """For the start-up summary."""
-        count, unit = (
-            self._every_n_steps or self._every_n_epochs,
-            "step" if self._every_n_steps else "epoch",
-        )
+        count = self._every_n_steps or self._every_n_epochs
+        unit = "step" if self._every_n_steps else "epoch"
         every = f"{count} {unit}s" if count > 1 else unit
         epochs, steps = self._burn_in
         burn_in = f"{epochs:g} epochs" if math.isfinite(epochs) else f"{steps:g} steps"
@@ -149,7 +162,7 @@ class Schedule:
 
 def _may_stop_early(trainer: Trainer) -> bool:
     """Whether something other than a count of epochs or steps is likely to end the run."""
-    kinds = {base.__name__ for own in trainer.callbacks for base in type(own).__mro__}  # type: ignore[attr-defined]
+    kinds = {base.__name__ for each in trainer.callbacks for base in type(each).__mro__}  # type: ignore[attr-defined]
     is_unlimited = trainer.max_epochs in (None, -1, _LIGHTNINGS_EPOCHS) and trainer.max_steps < 0
     return is_unlimited or not kinds.isdisjoint({"EarlyStopping", "Timer"})
 

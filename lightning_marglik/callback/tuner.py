@@ -1,7 +1,9 @@
 """The callback: it decides when work is due, and delegates."""
 
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,23 +12,41 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_marglik.callback import report
-from lightning_marglik.callback.fit import Fit
-from lightning_marglik.callback.formats import FORMAT, upgraded
+from lightning_marglik.callback import logs
 from lightning_marglik.callback.namespaces import Callback
-from lightning_marglik.callback.results import at_tuned_values
 from lightning_marglik.callback.schedule import Schedule
-from lightning_marglik.callback.settings import Settings
-from lightning_marglik.errors import NonFiniteError, SetupError
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.errors import NonFiniteError, SetupError, numerical_failures
 from lightning_marglik.estimators import Auto, LogDetEstimator
-from lightning_marglik.evidence import Evidence, assess
+from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
+from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Likelihood
+from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.residuals import measure_residuals
+from lightning_marglik.trained import assess, at_tuned_values
+from lightning_marglik.tuning.decay import Decay
+from lightning_marglik.tuning.formats import FORMAT, upgraded
+from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
+from lightning_marglik.tuning.optimizers import trained
+from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.report import Report, report_on
+from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.start import first_state, resumed_state
+from lightning_marglik.tuning.state import LossScale, State
+from lightning_marglik.tuning.update import update, with_own_precision
+from lightning_marglik.watching.loss_watch import LossWatch
+from lightning_marglik.watching.reservoir import Reservoir
+from lightning_marglik.watching.size import distinct_examples, require_certain
 
+_PARTS = (
+    *("_schedule", "_reservoir", "_loss_watch", "_likelihoods"),
+    *("_laplace", "_hyper_optimizer", "_penalty"),
+)
 _REFUSED = (
     "FSDPStrategy",
     "DeepSpeedStrategy",
@@ -77,8 +97,23 @@ class MarginalLikelihoodTuner(Callback):
 
     Example:
         >>> import lightning as L
-        >>> tuner = MarginalLikelihoodTuner(likelihood="categorical")
-        >>> trainer = L.Trainer(max_epochs=100, callbacks=[tuner])
+        >>> class Line(L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(1, 1)
+        ...
+        ...     def training_step(self, batch, _):
+        ...         return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.2)
+        >>> x = torch.randn(2000, 1)
+        >>> data = torch.utils.data.TensorDataset(x, 2 * x + 0.5 * torch.randn(2000, 1))
+        >>> tuner = MarginalLikelihoodTuner(likelihood="gaussian")
+        >>> trainer = L.Trainer(max_epochs=10, callbacks=[tuner], barebones=True)
+        >>> trainer.fit(Line(), torch.utils.data.DataLoader(data, batch_size=500))
+        >>> round(tuner.hyperparameters["noise"].item(), 1)
+        0.5
     """
 
     def __init__(
@@ -127,7 +162,7 @@ class MarginalLikelihoodTuner(Callback):
         self.hyperparameters: dict[str, Tensor] = {}
         self._skipped = 0
         self._saved: dict[str, Any] = {}
-        self._fit: Fit | None = None
+        self._state: State | None = None  # With it come the parts that `_start` makes.
 
     @property
     def weight_decay(self) -> dict[str, float]:
@@ -138,9 +173,9 @@ class MarginalLikelihoodTuner(Callback):
         optimizer's units is listed beside its own, under ``/penalty``, as an L2 coefficient.
         Where a group's weights differ, the value is that of those whose decay has changed most.
         """
-        if self._fit is None:
+        if self._state is None:
             return dict(self._saved.get("weight_decay", {}))
-        return {key: change.now for key, change in self._fit.run.decay.by_group().items()}
+        return {key: change.now for key, change in self._penalty.decay.by_group().items()}
 
     def report(self) -> Report:
         """What was changed, whether it settled, and anything to distrust. Print it."""
@@ -152,7 +187,7 @@ class MarginalLikelihoodTuner(Callback):
         In a step that backpropagates it, the tuner adds no decay of its own. It is zero while
         nothing is added, and with ``prior="fixed"``.
         """
-        return self._fit.run.penalty.value() if self._fit else torch.zeros(())
+        return self._penalty.value() if self._state else torch.zeros(())
 
     @torch.inference_mode(False)
     def evidence(
@@ -196,10 +231,10 @@ class MarginalLikelihoodTuner(Callback):
                 of side 4,000, and ``KFAC`` beyond.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
-        own = copy_of(model)
+        frozen = copy_of(model)
         with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
-            curvature, prior = parts
-            return Posterior.fit(curvature, prior.precision, estimator, own)
+            _, curvature, prior = parts
+            return Posterior.fit(curvature, prior.precision, estimator, frozen)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
@@ -211,63 +246,62 @@ class MarginalLikelihoodTuner(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         _follow_checkpoint_editors(trainer, self)
-        self._saved = self.state_dict() if trainer.global_step else {}
-        if not self._saved:
-            self.history, self.hyperparameters, self._skipped = [], {}, 0
-        self._fit, self._schedule = (
-            None,
-            Schedule(trainer, self.settings, self._saved.get("schedule")),
-        )
+        self.load_state_dict(self.state_dict() if trainer.global_step else {})
+        self._schedule = Schedule(trainer, self.settings, self._saved.get("schedule"))
         if problem := self._schedule.problem():
             rank_zero_warn(f"MarginalLikelihoodTuner may not affect this run: {problem}.")
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._schedule.close(trainer.current_epoch - 1)
-        if self._fit is None and not any(map(is_lazy, pl_module.parameters())):
+        self._schedule.before_batch()
+        if self._state is None and not any(map(is_lazy, pl_module.parameters())):
             with self._skipping("a batch at start-up"):
-                self._fit = Fit(
-                    trainer, self.settings, batch, batch_idx, self._schedule, self._saved
-                )
-                self.hyperparameters = self._fit.run.values
-        if self._fit:
-            self._fit.before_batch(batch, batch_idx)
+                self._start(trainer, batch, batch_idx)
+        if self._state is None:
+            return
+        if trainer.optimizers is not self._penalty.decay.optimizers:
+            self._adopt(trainer, self._state)
+        if not self.settings.is_fixed:
+            self._penalty.attach()
+        self._reservoir.offer(batch, trainer.current_epoch, batch_idx, trainer.train_dataloader)
+        self._loss_watch.before_batch(batch, trainer.global_step)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._fit:
-            self._fit.before_backward()
+        if self._state:
+            self._loss_watch.before_backward(_scaler(trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if self._fit:
-            self._fit.before_step(optimizer)
+        if self._state:
+            self._note_loss(trainer, self._state, self._loss_watch.before_step(self._state))
+            self._penalty.add(optimizer, _scaler(trainer))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._fit:
-            self._fit.after_batch()
+        if self._state:
+            self._note_loss(trainer, self._state, self._loss_watch.after_batch(self._state))
             self._schedule.after_batch(batch_idx)
             if self.settings.every_n_steps and self._schedule.is_due:
-                self._update(self._fit)
-            elif _is_monitored(trainer) and report.EVIDENCE not in trainer.callback_metrics:
-                self._measure(self._fit)
+                self._update(trainer)
+            elif logs.is_monitored(trainer) and logs.EVIDENCE not in trainer.callback_metrics:
+                self._measure(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.close(trainer.current_epoch)
-        if self._fit and self._fit.reservoir:
+        if self._state and self._reservoir:
             if self._schedule.is_due:
-                self._update(self._fit)
-            elif _is_monitored(trainer):
-                self._measure(self._fit)
+                self._update(trainer)
+            elif logs.is_monitored(trainer):
+                self._measure(trainer)
             if not self.settings.every_n_steps:
-                self._fit.reservoir.clear()
+                self._reservoir.clear()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit is None:
+        if self._state is None:
             return
         # A run resumed from after an epoch's last batch has no batch to make its update from.
-        if self._fit.has_seen_last_batch:
+        if self._schedule.has_seen_last_batch:
             self.on_train_epoch_end(trainer, pl_module)
             checkpoint.get("callbacks", {})[self.state_key] = self.state_dict()
         for name, module in pl_module.named_modules(remove_duplicate=False):
@@ -275,9 +309,9 @@ class MarginalLikelihoodTuner(Callback):
                 checkpoint["state_dict"][f"{name}.value"] = module.value.clone()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.run.restore(self.hyperparameters)  # Weight averaging averages buffers too.
-            self._fit.close()
+        if self._state:
+            self._laplace.objective.assign(self._state.values)  # Weight averaging covers buffers.
+            self._let_go()
             rank_zero_info(str(self.report()))
             if not (self.history or self._schedule.problem()):
                 rank_zero_warn(
@@ -286,57 +320,161 @@ class MarginalLikelihoodTuner(Callback):
                 )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._fit:
-            self._fit.close()
+        if self._state:
+            self._let_go()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only, so that checkpoints load with ``weights_only=True``."""
-        if self._fit is None:
+        if self._state is None:
             return self._saved
-        return {
+        changes = self._penalty.decay.by_group()
+        return self._state.saved() | {
             "format": FORMAT,
             "history": list(self.history),
-            "hyperparameters": self.hyperparameters,
-            "weight_decay": self.weight_decay,
-            "own_weight_decay": {key: c.own for key, c in self._fit.run.decay.by_group().items()},
+            "weight_decay": {key: change.now for key, change in changes.items()},
+            "own_weight_decay": {key: change.own for key, change in changes.items()},
             "skipped": self._skipped,
             "schedule": self._schedule.state_dict(),
-            "run": self._fit.run.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the history and the values now, and the rest when training resumes."""
-        self._saved, self._fit = upgraded(state_dict), None
+        self._saved = upgraded(state_dict)
+        self._state = None
         self.history = list(self._saved.get("history", []))
         self.hyperparameters = dict(self._saved.get("hyperparameters", {}))
         self._skipped = self._saved.get("skipped", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the results and the saved state, and no hold on the Trainer."""
-        kept = {name: value for name, value in vars(self).items() if name != "_schedule"}
-        return kept | {"_saved": self.state_dict(), "_fit": None}
+        kept = {name: value for name, value in vars(self).items() if name not in _PARTS}
+        return kept | {"_saved": self.state_dict(), "_state": None}
+
+    def _start(self, trainer: Any, batch: Any, index: int) -> None:
+        """Make the parts on the first batch, because only a pass shows what the objective uses."""
+        settings = self.settings
+        saved = self._saved
+        first = self._sample(trainer, [batch])
+        objective = Objective(trainer.lightning_module, settings.likelihood, settings.temperature)
+        trainable = trained(objective.parameters, trainer.optimizers)
+        with first.ranks.together():
+            self._laplace = laplace = Laplace(objective, settings.subset, trainable, first)
+            with laplace.open(first, trainable) as curvature:
+                survey = curvature.survey()
+                if not settings.n_data and any(term.n_data is None for term in survey.terms[0]):
+                    drawn = survey.n_examples if index == 0 else None
+                    require_certain(
+                        _size(trainer), trainer.train_dataloader, first.ranks.size, drawn
+                    )
+                self._reservoir = Reservoir(
+                    settings.seed, settings.max_examples, survey.n_data, survey.n_examples
+                )
+                n_examples = self._reservoir.n_examples
+                plan = settings.estimator.prepare(curvature, n_examples / survey.n_examples)
+            if saved:
+                state = resumed_state(settings, laplace, saved)
+                objective.assign(state.values)
+            else:
+                state = first_state(settings, laplace, first, survey, trainer.optimizers)
+        self._likelihoods = [term.likelihood for term in survey.terms[0]]
+        self._hyper_optimizer = HyperOptimizer(objective, state.prior.precision.values, settings)
+        compares = settings.check_loss and bool(state.values or not settings.is_fixed)
+        joined = 0 if saved else trainer.global_step
+        self._loss_watch = LossWatch(objective, self._likelihoods, first.ranks, compares, joined)
+        self._penalty = Penalty(self._decay(trainer, state))
+        self._adopt(trainer, state)
+
+        self._schedule.start_sampling(index, self._reservoir.capacity, is_resumed=bool(saved))
+        if settings.chooses_estimator:
+            self._schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
+        sampling = f"on {n_examples} examples, {self._schedule.describe()}"
+        decay = self._penalty.decay
+        rank_zero_info(logs.summary(settings, decay, self._likelihoods, plan.estimator, sampling))
 
     @torch.inference_mode(False)
-    def _update(self, fit: Fit) -> None:
-        step = fit.trainer.global_step
+    def _update(self, trainer: Any) -> None:
+        """Measure, decide, and adopt the decision. A failure before that changes nothing."""
+        settings = self.settings
+        step = trainer.global_step
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
-            with self._skipping(f"the update of epoch {epoch}"), fit.sampled() as sample:
-                evidence, findings = fit.run.update(sample, step)
-                self.hyperparameters, decay = fit.run.values, self.weight_decay
-                entry = report.record(evidence, self.hyperparameters, epoch, step)
-                self.history.append(entry | findings | {"weight_decay": decay})
-                report.log(fit.trainer, evidence, self.hyperparameters, decay)
+            with self._skipping(f"the update of epoch {epoch}"):
+                with self._sampled(trainer) as (curvature, decay):
+                    prior = decay.state.prior
+                    residuals = None
+                    measurement = self._laplace.measure(curvature, prior, settings.estimator)
+                    if not settings.is_fixed:
+                        residuals = measure_residuals(curvature, prior, decay.state.scale_free)
+                    divisors = decay.measure_divisors(curvature.ranks)
+                    state, reasons = update(
+                        decay,
+                        measurement,
+                        residuals,
+                        divisors,
+                        step,
+                        settings,
+                        self._hyper_optimizer,
+                    )
+                self._laplace.objective.assign(state.values)
+                self._adopt(trainer, state, is_tuned=True)
+                evidence = measurement.evidence
+                in_force = self.weight_decay
+                record = logs.record(evidence, self.hyperparameters, epoch, step)
+                self.history.append(record | reasons | {"weight_decay": in_force})
+                logs.log(trainer, evidence, self.hyperparameters, in_force)
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
-            fit.reservoir.clear()
+            self._reservoir.clear()
 
     @torch.inference_mode(False)
-    def _measure(self, fit: Fit) -> None:
+    def _measure(self, trainer: Any) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
-        with self._skipping("an estimate"), fit.sampled() as sample:
-            report.log(
-                fit.trainer, fit.run.measure(sample), self.hyperparameters, self.weight_decay
-            )
+        with self._skipping("an estimate"), self._sampled(trainer) as (curvature, decay):
+            found = self._laplace.measure(curvature, decay.state.prior, self.settings.estimator)
+            logs.log(trainer, found.evidence, self.hyperparameters, self.weight_decay)
+
+    def _adopt(self, trainer: Any, state: State, is_tuned: bool = False) -> None:
+        """Put ``state`` in force. Unless an update has tuned it, the precision is the user's."""
+        if self.settings.is_fixed or not (is_tuned or self.history):
+            state = with_own_precision(self._decay(trainer, state), self.settings.prior_precision)
+        self._state = state
+        self._penalty.decay = self._decay(trainer, state)
+        self.hyperparameters = state.hyperparameters()
+
+    def _decay(self, trainer: Any, state: State) -> Decay:
+        settings = self.settings
+        parameters = self._laplace.objective.parameters
+        scale = state.loss.per_nat(self._likelihoods) * settings.temperature / state.n_observations
+        return Decay(state, parameters, trainer.optimizers, scale, settings.is_fixed)
+
+    def _note_loss(self, trainer: Any, state: State, loss: LossScale) -> None:
+        if loss != state.loss:
+            self._adopt(trainer, replace(state, loss=loss))
+
+    @contextmanager
+    def _sampled(self, trainer: Any) -> Iterator[tuple[Curvature, Decay]]:
+        """The curvature of the reservoir's batches, and the decay that training has had."""
+        self._adopt(trainer, self._penalty.decay.state)  # The user's own decay may have moved.
+        decay = self._penalty.decay
+        sample = self._sample(trainer, self._reservoir.batches())
+        trainable = trained(decay.parameters, trainer.optimizers)
+        with logs.progress(trainer) as tick:
+            sample = replace(sample, memory=decay.state.estimator_memory, tick=tick)
+            with self._laplace.open(sample, trainable) as curvature, numerical_failures():
+                yield curvature, decay
+
+    def _sample(self, trainer: Any, batches: list[Any]) -> Sample:
+        """The seed follows from the step, so a resumed run draws what the whole run would have."""
+        ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
+        seed = random.Random(f"{self.settings.seed} {trainer.global_step}").getrandbits(31)
+        size = self.settings.n_data or _size(trainer)  # Loaders may be reloaded.
+        return Sample(batches, ranks, None if isinstance(size, str) else int(size), seed)
+
+    def _let_go(self) -> None:
+        """Remove every hook, and drop the batches."""
+        self._schedule.has_seen_last_batch = False
+        self._loss_watch.close()
+        self._penalty.release()
+        self._reservoir.clear()
 
     @contextmanager
     def _skipping(self, what: str) -> Iterator[None]:
@@ -347,21 +485,26 @@ class MarginalLikelihoodTuner(Callback):
             rank_zero_warn(f"MarginalLikelihoodTuner skipped {what} and keeps its values. {error}")
 
 
+def _size(trainer: Any) -> int | str:
+    return distinct_examples(
+        trainer.train_dataloader, trainer.world_size, trainer.num_training_batches
+    )
+
+
+def _scaler(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
 def _follow_checkpoint_editors(trainer: Any, tuner: Callback) -> None:
     """Move behind callbacks that rewrite checkpoints, such as ``WeightAveraging``.
 
     Otherwise they would replace the tuned hyperparameters. Lightning is going through the old list.
     """
     callbacks = trainer.callbacks
-    last = max(i for i, own in enumerate(callbacks) if _edits_checkpoints(own))
-    before = [own for own in callbacks[: last + 1] if own is not tuner]
+    last = max(i for i, each in enumerate(callbacks) if _edits_checkpoints(each))
+    before = [each for each in callbacks[: last + 1] if each is not tuner]
     trainer.callbacks = [*before, tuner, *callbacks[last + 1 :]]
 
 
 def _edits_checkpoints(callback: Any) -> bool:
     return type(callback).on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"
-
-
-def _is_monitored(trainer: Any) -> bool:
-    watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]
-    return any(str(getattr(own, "monitor", "")).startswith("marglik/") for own in watchers)

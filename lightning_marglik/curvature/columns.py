@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.rules import Broadcast, Lookup, Product
-from lightning_marglik.curvature.sites import Site, lone, plain_linear, sweep
+from lightning_marglik.curvature.autograd.rules import Broadcast, Lookup, Product
+from lightning_marglik.curvature.autograd.sites import Site, only_site, plain_linear, sweep
 
 Visitors = Mapping[Site, Callable[[Tensor], None]]
 
@@ -32,8 +32,11 @@ class Column:
         visitors: Visitors | None = None,
     ) -> None:
         self.cotangent = cotangent
-        self._output, self._weights, self._sites = output, weights, sites
+        self._output = output
+        self._weights = weights
+        self._sites = sites
         self._differentiable = torch.is_grad_enabled()
+        self._without_rule: dict[str, Tensor] = {}
         # Of a bias or a gain, only each example's gradient is kept. That is much smaller.
         self._summed = {
             name: uses[0]
@@ -74,25 +77,22 @@ class Column:
 
     def squares(self, name: str) -> Tensor:
         """The sum over examples of the squared gradients, a few examples at a time."""
-        if (site := self.lone_site(name)) and isinstance(site.rule, Lookup):
+        if (site := only_site(self._sites[name])) and isinstance(site.rule, Lookup):
             return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
         if site and isinstance(site.rule, Product):
             return site.to_weight(_product_squares(site, site.rule, self.delta(site)))[0]
         return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self._chunks(name)))
 
     def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """``(a, δ)`` if each example's gradient is the matrix ``δₙ aₙᵀ``, as in a plain Linear."""
+        """``(a, δ)`` if each example's gradient is ``δₙ aₙᵀ``, or its transpose, as in a Linear."""
         site = plain_linear(self._sites[name])
         return (site.inputs().flatten(1), self.delta(site).flatten(1)) if site else None
-
-    def lone_site(self, name: str) -> Site | None:
-        """The weight's site, if it is used once and whole."""
-        return lone(self._sites[name])
 
     def _chunks(self, name: str) -> Iterator[Tensor]:
         sites = self._sites[name]
         if sites is None:
-            yield self._one_by_one[name]
+            self._without_rule = self._without_rule or self._one_by_one()
+            yield self._without_rule[name]
             return
         if name in self._summed:
             yield sites[0].to_weight(self._readings[sites[0]])
@@ -105,7 +105,6 @@ class Column:
             )
             yield sum(others, first)
 
-    @functools.cached_property
     def _one_by_one(self) -> dict[str, Tensor]:
         """Gradients of the weights without a rule, by one backward pass per example."""
         weights = {name: self._weights[name] for name, uses in self._sites.items() if uses is None}

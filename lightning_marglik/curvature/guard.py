@@ -1,13 +1,15 @@
 """Run extra passes through a model and leave no trace on it."""
 
+import random
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_marglik.curvature.isolation import isolate, set_until_exit, widen
+from lightning_marglik.curvature.isolation import detached_wide, isolate, set_until_exit
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 
@@ -20,15 +22,18 @@ def guarded(
 
     Only those weights and the hyperparameters require gradients, which are off until a pass turns
     them on. Everything runs eagerly, in float32 or better, on kernels that can be differentiated
-    twice. The model's state, backend switches and torch's random state are the same afterwards.
+    twice. The model's state, backend switches and the global random states are the same afterwards.
     """
-    model, device = objective.model, objective.device
+    model = objective.model
+    device = objective.device
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         _use_plain_kernels(stack, model, device)
         chosen = {objective.parameters[name] for name in names}
         stand_ins: dict[Tensor, Tensor] = {
-            p: nn.Parameter(widen(p), p in chosen) for p in model.parameters()
+            p: nn.Parameter(detached_wide(p), p in chosen) for p in model.parameters()
         }
         isolate(stack, model, stand_ins)
         for module in model.modules():
@@ -45,8 +50,8 @@ def _share_running_statistics(model: nn.Module, ranks: Ranks) -> None:
     """Each rank has its own until DDP's next broadcast. Checkpoints hold the first rank's."""
     if ranks.size > 1:
         buffers = [b for name, b in model.named_buffers() if name.endswith(("_mean", "_var"))]
-        for own, shared in zip(buffers, ranks.agree([b.cpu() for b in buffers]), strict=True):
-            own.copy_(shared)
+        for local, shared in zip(buffers, ranks.agree([b.cpu() for b in buffers]), strict=True):
+            local.copy_(shared)
 
 
 def _use_plain_kernels(stack: ExitStack, model: nn.Module, device: torch.device) -> None:
@@ -67,7 +72,8 @@ def _use_plain_kernels(stack: ExitStack, model: nn.Module, device: torch.device)
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """TF32 keeps ten bits, which is too few for Lanczos and for telling examples apart."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     with ExitStack() as stack:
         # From torch 2.9, reading the older switches fails once the newer ones have been set.
         if convolution := getattr(cudnn, "conv", None):

@@ -30,7 +30,7 @@ def isolate(stack: ExitStack, model: nn.Module, stand_ins: Mapping[Tensor, Tenso
     _Isolation(stack, model, stand_ins).substitute(model)
 
 
-def widen(tensor: Tensor) -> Tensor:
+def detached_wide(tensor: Tensor) -> Tensor:
     """``tensor``, detached, in float32 if it was in half precision, and usable by autograd."""
     if tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.detach().float()
@@ -67,7 +67,7 @@ class _Isolation:
             if contents and not isinstance(value, set):
                 _refill(value, [self.substitute(item) for item in contents])
         elif isinstance(value, Tensor):
-            return widen(value).clone()
+            return detached_wide(value).clone()
         elif isinstance(value, tuple):
             items = [self.substitute(item) for item in value]
             return tuple(items) if type(value) is tuple and _differ(items, value) else value
@@ -83,8 +83,8 @@ class _Isolation:
 
     def _enter_script(self, module: nn.Module) -> None:
         """A scripted module keeps its tensors outside its ``__dict__``."""
-        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        for name, tensor in own:
+        held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        for name, tensor in held:
             set_until_exit(self._stack, module, name, self.substitute(tensor))
         for child in module.children():
             self.substitute(child)

@@ -1,14 +1,13 @@
 """The network and its likelihood, linearised on one batch."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from lightning_marglik.curvature.autograd.second_pass import quick_tangents
+from lightning_marglik.curvature.autograd.sites import Site, SiteFinder
 from lightning_marglik.curvature.columns import Column, Visitors
-from lightning_marglik.curvature.sites import Site, SiteFinder
-from lightning_marglik.curvature.tangents import quick_tangents
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap
@@ -18,7 +17,7 @@ PER_OUTPUT = ("ggn", "jacobian")
 """The kinds of ``M`` with a row for each output. The second is ``J`` itself, with ``R = I``."""
 
 
-class Linearization:
+class Root:
     """One term's share of the curvature on one batch, ``Mᵀ M``, through its root ``M = Rᵀ J``.
 
     ``M`` has ``width`` rows for each example: one per output for the GGN, and a single one for
@@ -38,17 +37,13 @@ class Linearization:
         weights: Mapping[str, Tensor],
         kind: str,
         signs: Tensor | None,
-        find_sites: SiteFinder,
     ) -> None:
-        self.term, self.scale, self.weights = term, scale, weights
+        self.term = term
+        self.scale = scale
+        self.weights = weights
         self.shape = (len(term.output), term.output[0].numel() if kind in PER_OUTPUT else 1)
-        self.root = _root(term, scale, kind, signs)
-        self._find_sites = find_sites
-
-    @cached_property
-    def sites(self) -> dict[str, list[Site] | None]:
-        """Where each weight that this batch uses meets the examples."""
-        return self._find_sites(self.term.output, self.weights)
+        self.root = _output_root(term, scale, kind, signs)
+        self._recorded_pull: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def directions(self) -> Iterator[Tensor]:
         """The columns of ``R``, one for every example at a time, in the shape of the output."""
@@ -56,19 +51,6 @@ class Linearization:
             coefficients = self.term.output.new_zeros(self.shape)
             coefficients[:, index] = 1
             yield self.root(coefficients)
-
-    def columns(
-        self, names: Collection[str] | None = None, visitors: Visitors | None = None
-    ) -> Iterator[Column]:
-        """The rows of ``M``, one for every example at a time. Each costs a backward pass.
-
-        Args:
-            names: The weights that the columns will be asked about. By default all.
-            visitors: Each is called with its site's :meth:`Column.delta`, which is not kept.
-        """
-        sites = self.sites if names is None else {name: self.sites[name] for name in names}
-        for direction in self.directions():
-            yield Column(self.term.output, direction, self.weights, sites, visitors)
 
     def pull(self, coefficients: Tensor) -> Sequence[Tensor]:
         """``Mᵀ`` times a tensor of this ``shape``, as one tensor per weight."""
@@ -84,7 +66,8 @@ class Linearization:
 
     def push(self, direction: Sequence[Tensor]) -> Tensor:
         """``M`` times one tensor per weight. Never differentiable."""
-        coefficients, pulled = self._transposable
+        self._recorded_pull = self._recorded_pull or self._record_pull()
+        coefficients, pulled = self._recorded_pull
         used = [i for i, gradient in enumerate(pulled) if gradient.requires_grad]
         return torch.autograd.grad(
             [pulled[i] for i in used],
@@ -111,8 +94,7 @@ class Linearization:
                 f"function. {advice}"
             )
 
-    @cached_property
-    def _transposable(self) -> tuple[Tensor, Sequence[Tensor]]:
+    def _record_pull(self) -> tuple[Tensor, Sequence[Tensor]]:
         # `pull` is linear, so its own backward pass is `push`. Forward mode would be shorter, but
         # many operations lack it, and it is wrong for an Embedding with `padding_idx`.
         with torch.enable_grad(), quick_tangents(self.term.output):
@@ -120,8 +102,44 @@ class Linearization:
             return coefficients, self.pull(coefficients)
 
 
-def _root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
-    output, target, likelihood = term.output, term.target, term.likelihood
+class Linearization(Root):
+    """A :class:`Root` that can also be read one example and one weight at a time.
+
+    Attributes:
+        sites: Where each weight that this batch uses meets the examples. ``None`` for a weight
+            that enters through an operation with no rule.
+    """
+
+    def __init__(
+        self,
+        term: Term,
+        scale: float,
+        weights: Mapping[str, Tensor],
+        kind: str,
+        signs: Tensor | None,
+        find_sites: SiteFinder,
+    ) -> None:
+        super().__init__(term, scale, weights, kind, signs)
+        self.sites: dict[str, list[Site] | None] = find_sites(term.output, weights)
+
+    def columns(
+        self, names: Collection[str] | None = None, visitors: Visitors | None = None
+    ) -> Iterator[Column]:
+        """The rows of ``M``, one for every example at a time. Each costs a backward pass.
+
+        Args:
+            names: The weights that the columns will be asked about. By default all.
+            visitors: Each is called with its site's :meth:`Column.delta`, which is not kept.
+        """
+        sites = self.sites if names is None else {name: self.sites[name] for name in names}
+        for direction in self.directions():
+            yield Column(self.term.output, direction, self.weights, sites, visitors)
+
+
+def _output_root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
+    output = term.output
+    target = term.target
+    likelihood = term.likelihood
     if kind == "jacobian":
         return lambda coefficients: coefficients.reshape(output.shape)
     root_scale = (scale * current(term.weight, output)).sqrt()

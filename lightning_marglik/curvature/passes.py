@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.batches import examples_in, prepared
-from lightning_marglik.curvature.graph import Graph, storages
+from lightning_marglik.curvature.autograd.graph import Graph, storages, version_of
 from lightning_marglik.curvature.survey import Survey, Surveyor
 from lightning_marglik.objective import Objective, Term
 from lightning_marglik.priors import layer_of
@@ -25,6 +25,7 @@ class Sample:
     Attributes:
         n_data: The size of the whole data set, or ``None`` if the batches are all of it.
         seed: For everything random in an estimate. The same on every rank.
+        memory: What the estimator left in ``LogDet.memory`` at the run's previous update.
         tick: Called after each batch of each pass, to show progress.
     """
 
@@ -32,11 +33,13 @@ class Sample:
     ranks: Ranks
     n_data: int | None = None
     seed: int = 0
+    memory: Mapping[str, Any] = field(default_factory=dict)
     tick: Callable[[], object] = field(default=lambda: None)
 
     def run(self, objective: Objective, index: int) -> list[Term]:
         """Run the model on one batch. It gives the same outputs every time."""
-        device, seed = objective.device, self.seed + index * self.ranks.size + self.ranks.index
+        device = objective.device
+        seed = self.seed + index * self.ranks.size + self.ranks.index
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -58,11 +61,13 @@ class Passes:
     """
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
-        self._objective, self._sample = objective, sample
+        self._objective = objective
+        self._sample = sample
         self.surveyor = Surveyor(objective, weights)
         self._room = _FEATURE_BYTES if len(set(map(layer_of, weights))) == 1 else 0
         self._kept: dict[int, tuple[list[Term], dict[Tensor, int]]] = {}
         self._latest: dict[int, list[Term]] = {}
+        self._survey: Survey | None = None
 
     def __iter__(self) -> Iterator[list[Term]]:
         return self._from(0)
@@ -73,12 +78,16 @@ class Passes:
 
     def survey(self) -> Survey:
         """Run the batches that no pass has reached, and sum up all of them, over all ranks."""
-        deque(self._from(len(self.surveyor)), maxlen=0)
-        return self.surveyor.finish(self._sample.n_data, self._sample.ranks)
+        if self._survey is None:
+            deque(self._from(len(self.surveyor)), maxlen=0)
+            self._survey = self.surveyor.finish(self._sample.n_data, self._sample.ranks)
+        return self._survey
 
     def forget(self) -> None:
         """Let go of the graphs, for a caller that must see the model run."""
-        self._room, self._kept, self._latest = 0, {}, {}
+        self._room = 0
+        self._kept = {}
+        self._latest = {}
 
     def _from(self, start: int) -> Iterator[list[Term]]:
         for index in range(start, len(self._sample.batches)):
@@ -89,7 +98,7 @@ class Passes:
 
     def _terms(self, index: int) -> list[Term]:
         terms, versions = self._kept.get(index, ([], {}))
-        if any(tensor._version != version for tensor, version in versions.items()):
+        if any(version_of(tensor) != version for tensor, version in versions.items()):
             self.forget()  # The model changes a tensor in place as it runs.
         elif terms := terms or self._latest.get(index, []):
             return terms
@@ -107,4 +116,4 @@ class Passes:
         weights = storages(self._objective.model.parameters())
         self._room -= sum(size for address, size in held.items() if address not in weights)
         if self._room > 0:
-            self._kept[index] = terms, {tensor: tensor._version for tensor in saved}
+            self._kept[index] = terms, {tensor: version_of(tensor) for tensor in saved}

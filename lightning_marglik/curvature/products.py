@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.graph import storages
-from lightning_marglik.curvature.linearization import Linearization
+from lightning_marglik.curvature.autograd.graph import storages
+from lightning_marglik.curvature.linearization import Root
 from lightning_marglik.curvature.sample import Curvature
 from lightning_marglik.errors import SetupError
 from lightning_marglik.priors import Precision
@@ -33,10 +33,13 @@ class Products:
     def __init__(
         self, curvature: Curvature, precision: Precision, kind: str, memory: float
     ) -> None:
-        self.curvature, self.kind, self.count = curvature, kind, 0
+        self.curvature = curvature
+        self.kind = kind
+        self.count = 0
         self.like = next(iter(curvature.weights.values())).new_empty(0)
         self._std = precision.per_element(curvature.weights).rsqrt().to(self.like)
-        rows, rank = curvature.rows(kind), curvature.ranks.index
+        rows = curvature.rows(kind)
+        rank = curvature.ranks.index
         self._rows = sum(map(sum, rows))
         ends = list(accumulate(rows[rank], initial=sum(map(sum, rows[:rank]))))
         self._spans = list(map(slice, ends, ends[1:]))
@@ -44,7 +47,7 @@ class Products:
         self.size = min(curvature.n_weights, self._rows)
         self._chunk = max(1, int(memory / (4 * self._std.nbytes)))
         fits = _graph_bytes(curvature, kind) * len(curvature.sample.batches) <= memory
-        self._kept = list(curvature.batches(kind)) if fits else None
+        self._kept = list(curvature.roots(kind)) if fits else None
 
     def __call__(self, block: Tensor) -> Tensor:
         self.count += len(block)
@@ -69,15 +72,15 @@ class Products:
             result[:, span] = torch.stack([batch.push(d).flatten() for d in directions])
         return self.curvature.ranks.sum(result)
 
-    def effective_parameters(self, probes: Tensor, lost: Tensor) -> dict[str, Tensor]:
+    def effective_parameters(self, probes: Tensor, correction: Tensor) -> dict[str, Tensor]:
         """Each weight's share of ``tr(S (I + S)⁻¹)``, summed over the probes.
 
-        ``lost`` is ``v - (I + S)^-1/2 v`` for each probe ``v``.
+        ``correction`` is ``v - (I + S)^-1/2 v`` for each probe ``v``.
         """
         if self.in_weight_space:
-            shares = (lost * (2 * probes - lost)).sum(0)
+            shares = (correction * (2 * probes - correction)).sum(0)
         else:
-            parts = (probes - lost).split(self._chunk)
+            parts = (probes - correction).split(self._chunk)
             shares = sum((self.pull(part).square_().sum(0) for part in parts), 0 * self._std)
         sums = [part.sum() for part in self._unflatten(shares[None])[0]]
         return dict(zip(self.curvature.weights, sums, strict=True))
@@ -91,7 +94,7 @@ class Products:
                     left = self.push(block) if self.in_weight_space else block
                     right = block if self.in_weight_space else self.pull(block)
                 directions = self._unflatten(right * self._std)
-                for batch, span in zip(self.curvature.batches(self.kind), self._spans, strict=True):
+                for batch, span in zip(self.curvature.roots(self.kind), self._spans, strict=True):
                     for vector, direction in zip(left, directions, strict=True):
                         pairs = zip(
                             batch.pull(vector[span].view(batch.shape)), direction, strict=True
@@ -102,15 +105,16 @@ class Products:
 
     def _weights_to_weights(self, block: Tensor) -> Tensor:
         result = torch.zeros_like(block)
-        totals, directions = self._unflatten(result), self._unflatten(block * self._std)
+        totals = self._unflatten(result)
+        directions = self._unflatten(block * self._std)
         for batch, _ in self._batches():
             for total, direction in zip(totals, directions, strict=True):
                 torch._foreach_add_(total, list(batch.pull(batch.push(direction))))
         return self.curvature.ranks.sum(result).mul_(self._std)
 
-    def _batches(self) -> Iterable[tuple[Linearization, slice]]:
+    def _batches(self) -> Iterable[tuple[Root, slice]]:
         if self._kept is None:
-            return zip(self.curvature.batches(self.kind), self._spans, strict=True)
+            return zip(self.curvature.roots(self.kind), self._spans, strict=True)
         self.curvature.sample.tick()
         return zip(self._kept, self._spans, strict=True)
 
@@ -127,7 +131,7 @@ def has_second_derivative(curvature: Curvature) -> bool:
     """Whether the network allows products, on every rank."""
     works = True
     try:
-        for batch in curvature.first_batch("ggn"):
+        for batch in curvature.roots("ggn", first_only=True):
             batch.check_push()
     except SetupError:
         works = False
@@ -144,6 +148,6 @@ def _graph_bytes(curvature: Curvature, kind: str) -> int:
 
     curvature.passes.forget()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        for batch in curvature.first_batch(kind):
+        for batch in curvature.roots(kind, first_only=True):
             batch.check_push()
     return sum(held.values())

@@ -3,20 +3,21 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cached_property
-from typing import TypeVar
+from itertools import repeat
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization
+from lightning_marglik.curvature.autograd.sites import SiteFinder
+from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization, Root
 from lightning_marglik.curvature.passes import Passes, Sample
-from lightning_marglik.curvature.sites import SiteFinder
 from lightning_marglik.curvature.survey import Survey, is_live
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective, Term
 
 K = TypeVar("K", bound=Hashable)
+R = TypeVar("R", bound=Root)
 
 
 class Curvature:
@@ -26,17 +27,23 @@ class Curvature:
         weights: The weights that the outputs depend on, by name.
         hyperparameters: The tensors in which an estimator owes the gradient, by name.
         ranks: Each holds a part of the sample.
+        memory: What the estimator left in ``LogDet.memory`` at the run's previous update.
     """
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor], sample: Sample) -> None:
-        self.objective, self.sample, self.ranks = objective, sample, sample.ranks
+        self.objective = objective
+        self.sample = sample
+        self.ranks = sample.ranks
+        self.memory = sample.memory
         self.passes = Passes(objective, weights, sample)
         self._finders: dict[int, SiteFinder] = defaultdict(SiteFinder)
         self._scales: list[float] | None = None
         first = self.ranks.gather((len(self.passes.first()), self.passes.surveyor.used))
         self._has_one_term = all(terms == 1 for terms, _ in first)
         uses_all = any(len(used) == len(weights) for _, used in first if used)
-        self.weights = {name: weights[name] for name in (weights if uses_all else self.survey.used)}
+        self.weights = {
+            name: weights[name] for name in (weights if uses_all else self.survey().used)
+        }
         if not self.weights:
             raise SetupError(
                 f"The output depends on none of the trainable weights {list(weights)}. "
@@ -44,11 +51,10 @@ class Curvature:
             )
         self.hyperparameters = {name: h.value for name, h in objective.hyperparameters.items()}
 
-    @cached_property
     def survey(self) -> Survey:
         """The sample's size and fit. It costs a forward pass, unless a pass has come before.
 
-        Every rank must ask for it at the same point.
+        Every rank must call it at the same point.
         """
         return self.passes.survey()
 
@@ -59,44 +65,60 @@ class Curvature:
 
     def rows(self, kind: str) -> list[list[int]]:
         """How many rows each linearization of each rank adds to the root of ``G``."""
-        return [[size[kind in PER_OUTPUT] for size in rank] for rank in self.survey.sizes]
+        return [[size[kind in PER_OUTPUT] for size in rank] for rank in self.survey().sizes]
 
     def first_batch(self, kind: str) -> list[Linearization]:
         """Linearise this rank's first batch, if it has one, to look at the network.
 
         Its curvature is not scaled to the data set.
         """
-        terms = self.passes.first()
-        return list(self._linearize(terms, [1.0] * len(terms), kind, self._sign_stream()))
+        return list(self._each(self._linearization, kind, first_only=True))
 
     def batches(self, kind: str) -> Iterator[Linearization]:
         """Linearise each term on each of this rank's batches. Every pass gives the same."""
-        scales, draw = self._scales or self.survey.scales, self._sign_stream()
-        for terms in self.passes:
-            yield from self._linearize(terms, scales, kind, draw)
-            del terms  # Let this batch's graph go before the next one is built.
+        return self._each(self._linearization, kind, first_only=False)
+
+    def roots(self, kind: str, *, first_only: bool = False) -> Iterator[Root]:
+        """The same as :meth:`batches` or :meth:`first_batch`, but quicker, for products alone."""
+        return self._each(lambda _, *arguments: Root(*arguments), kind, first_only)
 
     def unscaled(self) -> "Curvature":
-        """``G`` over its one term's scale, which needs no survey first. With more terms, itself."""
+        """``G`` before it is scaled to the data set, which can be summed without a survey first.
+
+        Several terms have a scale each, which cannot be applied afterwards, so then it is ``self``.
+        """
         if not self._has_one_term:
             return self
-        own = copy.copy(self)
-        own._scales = [1.0]
-        return own
+        unscaled = copy.copy(self)
+        unscaled._scales = [1.0]
+        return unscaled
 
-    def _linearize(
-        self, terms: list[Term], scales: list[float], kind: str, draw: Callable[[Tensor], Tensor]
-    ) -> Iterator[Linearization]:
-        for index, (term, scale) in enumerate(zip(terms, scales, strict=True)):
-            if is_live(term):
-                signs = draw(term.output) if kind == "fisher" else None
-                finder = self._finders[index]
-                yield Linearization(term, scale, self.weights, kind, signs, finder)
+    def without_hyperparameters(self) -> "Curvature":
+        """The same ``G``, for an estimate that owes no gradient."""
+        constant = copy.copy(self)
+        constant.hyperparameters = {}
+        return constant
 
-    def _sign_stream(self) -> Callable[[Tensor], Tensor]:
+    def _each(self, make: Callable[..., R], kind: str, first_only: bool) -> Iterator[R]:
+        scales = repeat(1.0) if first_only else self._scales or self.survey().scales
+        draw = self._sign_stream()
+        for terms in [self.passes.first()] if first_only else self.passes:
+            yield from (
+                make(
+                    index, term, scale, self.weights, kind, draw(term) if kind == "fisher" else None
+                )
+                for index, (term, scale) in enumerate(zip(terms, scales, strict=False))
+                if is_live(term)
+            )
+            del terms  # Let this batch's graph go before the next one is built.
+
+    def _linearization(self, index: int, *arguments: Any) -> Linearization:
+        return Linearization(*arguments, find_sites=self._finders[index])  # type: ignore[misc]
+
+    def _sign_stream(self) -> Callable[[Term], Tensor]:
         """Random signs for the sampled Fisher: this rank's own, and the same for any batch size."""
         generator = torch.Generator().manual_seed(self.sample.seed + 7919 * (self.ranks.index + 1))
-        return lambda like: torch.randint(2, like.shape, generator=generator).to(like) * 2 - 1
+        return lambda t: torch.randint(2, t.output.shape, generator=generator).to(t.output) * 2 - 1
 
     def total(self, parts: Iterable[Mapping[K, Tensor]]) -> dict[K, Tensor]:
         """Sum dicts of tensors, one for each batch, over the batches and the ranks."""
@@ -115,18 +137,23 @@ class Curvature:
         """
         return self._gradient(parts, self.hyperparameters)
 
-    def fit_gradient(self) -> dict[str, Tensor]:
-        """The log likelihood's gradient, at the hyperparameters' present values."""
-        batches = self.sample.terms(self.objective) if self.survey.inner else self.survey.terms
+    def fit_gradient(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The log likelihood's gradient in the hyperparameters, with some at other ``values``."""
+        survey = self.survey()
+        leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}
+        present = {name: leaves[name].clone() for name in values}
+        for name, value in values.items():
+            leaves[name].copy_(value)
         parts = (
             scale * term.log_likelihood()
-            for terms in batches
-            for term, scale in zip(terms, self.survey.scales, strict=True)
+            for terms in (self.sample.terms(self.objective) if survey.inner else survey.terms)
+            for term, scale in zip(terms, survey.scales, strict=True)
             if len(term.output)
         )
-        return self._gradient(
-            parts, {n: h.value for n, h in self.objective.hyperparameters.items()}
-        )
+        gradient = self._gradient(parts, leaves)
+        for name, value in present.items():
+            leaves[name].copy_(value)
+        return gradient
 
     def _gradient(self, parts: Iterable[Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
         def of(part: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature.graph import Graph
+from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.hyperparameters import declared
 from lightning_marglik.objective import Objective, Term
@@ -40,6 +40,12 @@ class Survey:
     inner: set[str]
     terms: list[list[Term]]
 
+    @property
+    def rank(self) -> float:
+        """How many outputs the whole data set has, which the rank of ``G`` cannot exceed."""
+        outputs = sum(size for process in self.sizes for _, size in process)
+        return outputs * self.n_data / self.n_examples
+
 
 class Surveyor:
     """Takes note of one batch after another. Its length is how many it has seen.
@@ -49,7 +55,8 @@ class Surveyor:
     """
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor]) -> None:
-        self._objective, self._weights = objective, weights
+        self._objective = objective
+        self._weights = weights
         self.used: set[str] = set()
         self._inner: set[str] = set()
         self._sums: list[Tensor] = []
@@ -62,7 +69,8 @@ class Surveyor:
     @torch.no_grad()
     def add(self, terms: list[Term], examples: int | None) -> None:
         """Note the terms of a batch that has this many ``examples``."""
-        objective, tuned = self._objective, self._objective.hyperparameters
+        objective = self._objective
+        tuned = self._objective.hyperparameters
         if tuned or len(self.used) < len(self._weights):
             with torch.enable_grad():
                 graph = Graph(part for term in terms for part in _tensors(term))
@@ -79,15 +87,15 @@ class Surveyor:
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
-        own_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
-        shares = ranks.gather((self._sums, self._sizes, self.used, self._inner, own_sizes))
+        declared_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
+        shares = ranks.gather((self._sums, self._sizes, self.used, self._inner, declared_sizes))
         all_sums, sizes, used, inner, all_sizes = zip(*shares, strict=True)
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")
         _require_same_terms(sums)
         examples, counts, masses, fits = torch.stack(sums).sum(0).T
         pairs = zip(max(all_sizes, key=len), examples, strict=True)
-        sets = [int(own or n_data or seen) for own, seen in pairs]
+        sets = [int(size or n_data or seen) for size, seen in pairs]
         n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
         scales = torch.where(masses > 0, n_observations / masses, 0) / self._objective.temperature
         if n_observations == 0:
@@ -146,11 +154,14 @@ def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
             f"A Term's {type(term.likelihood).__name__} holds the hyperparameters {strays}, which "
             "the module does not. Build the likelihood once, as an attribute of the module."
         )
-    output, target, likelihood = term.output, term.target, term.likelihood
+    output = term.output
+    target = term.target
+    likelihood = term.likelihood
     examples = examples_of(term, in_batch)
     if not len(output):
         return output.new_tensor([examples, 0, 0, 0])
-    count, mass = likelihood.count(output, target), likelihood.mass(output, target)
+    count = likelihood.count(output, target)
+    mass = likelihood.mass(output, target)
     return torch.stack([output.new_tensor(examples), count, mass, term.log_likelihood()])
 
 

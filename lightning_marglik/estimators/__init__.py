@@ -2,7 +2,7 @@
 
 from lightning_marglik.estimators.auto import Auto
 from lightning_marglik.estimators.backpack import BackPACK
-from lightning_marglik.estimators.base import AdditiveEstimator, LogDet, LogDetEstimator
+from lightning_marglik.estimators.base import AdditiveEstimator, LogDet, LogDetEstimator, Plan
 from lightning_marglik.estimators.chebyshev import Chebyshev
 from lightning_marglik.estimators.diagonal import Diagonal
 from lightning_marglik.estimators.exact import Exact
@@ -20,4 +20,5 @@ __all__ = [
     "Exact",
     "LogDet",
     "LogDetEstimator",
+    "Plan",
 ]

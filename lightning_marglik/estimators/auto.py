@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import has_second_derivative
-from lightning_marglik.estimators.base import LogDet, LogDetEstimator
+from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
 from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact, row_length
 from lightning_marglik.estimators.kfac import KFAC
@@ -24,23 +24,35 @@ class Auto(LogDetEstimator):
        outputs.
     2. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds at least half of
        the data and there are at most 5 million weights.
-    3. Otherwise :class:`KFAC` on the sampled Fisher, with its count of effective parameters
-       capped at the data's rank.
+    3. Otherwise :class:`KFAC` on the sampled Fisher, which is an upper estimate.
 
     Attributes:
         precise: For a single estimate rather than an update: allow ``Exact`` 40 times the work,
             and then take ``SLQ`` with its own defaults, whatever the size.
+
+    Example:
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=Auto())
+        >>> found.estimator, round(math.exp(found.log_det))
+        ('Exact(ggn)', 29)
     """
 
     precise: bool = False
 
     curvatures = ("ggn",)
 
-    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        return self.resolve(curvature).estimate(curvature, precision)
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        return self._choice(curvature, growth).prepare(curvature, growth)
 
-    def resolve(self, curvature: Curvature, growth: float = 1.0) -> LogDetEstimator:
-        survey, memory = curvature.survey, self.max_memory
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        return self._choice(curvature, 1.0).estimate(curvature, precision)
+
+    def _choice(self, curvature: Curvature, growth: float) -> LogDetEstimator:
+        survey = curvature.survey()
+        memory = self.max_memory
         if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
             return Exact(max_memory=memory)
         sees_most = 2 * growth * survey.n_examples >= survey.n_data

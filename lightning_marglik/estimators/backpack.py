@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators.base import AdditiveEstimator, LogDet, LogDetEstimator, Statistics
+from lightning_marglik.estimators.base import (
+    AdditiveEstimator,
+    LogDet,
+    LogDetEstimator,
+    Plan,
+    Statistics,
+)
 from lightning_marglik.estimators.factors import spectrum
 from lightning_marglik.priors import Precision
 
@@ -31,11 +37,19 @@ class BackPACK(LogDetEstimator):
         structure: ``"kfac"`` or ``"diagonal"``.
 
     Example:
-        >>> BackPACK(structure="diagonal", curvature="fisher").name
-        'BackPACK(diagonal, fisher)'
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> diagonal = BackPACK(structure="diagonal")
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=diagonal)
+        >>> round(math.exp(found.log_det))  # 19 × 2
+        38
     """
 
     structure: str = "kfac"
+
+    errs_high = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,19 +64,19 @@ class BackPACK(LogDetEstimator):
         with self._on_a_copy(curvature) as estimator:
             return estimator.estimate(curvature, precision)
 
-    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
         with self._on_a_copy(curvature) as estimator:
             for batch in curvature.first_batch("fisher"):
                 estimator.statistics(batch)
-        return dict.fromkeys(curvature.weights, f"BackPACK's {self.structure}")
+        return Plan(self)
 
     @contextmanager
     def _on_a_copy(self, curvature: Curvature) -> Iterator["_OnCopy"]:
         from backpack import extend
 
-        if curvature.survey.inner:
+        if curvature.survey().inner:
             raise SetupError(
-                f"BackPACK cannot differentiate the network in {sorted(curvature.survey.inner)}. "
+                f"BackPACK cannot differentiate the network in {sorted(curvature.survey().inner)}. "
                 + _INSTEAD
             )
         network = _network(curvature)
@@ -79,7 +93,7 @@ class BackPACK(LogDetEstimator):
             if getattr(module, "inplace", False):
                 module.inplace = False
         weights = {name: copies[id(weight)] for name, weight in curvature.weights.items()}
-        calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=4 * len(curvature.survey.scales))
+        calls: deque[tuple[Tensor, Tensor]] = deque(maxlen=4 * len(curvature.survey().scales))
         curvature.passes.forget()
         with network.register_forward_hook(lambda _, args, output: calls.append((args[0], output))):
             yield _OnCopy(
@@ -108,12 +122,13 @@ class _OnCopy(AdditiveEstimator):
         field = self._backpropagate(batch)
         if self.structure == "diagonal":
             return {
-                (name, "own"): getattr(w, field).reshape(1, -1) for name, w in self.weights.items()
+                (name, "whole"): getattr(w, field).reshape(1, -1)
+                for name, w in self.weights.items()
             }
         sums: Statistics = {"examples": batch.term.output.new_tensor(batch.shape[0])}
         for name, weight in self.weights.items():
             outputs, *inputs = getattr(weight, field)
-            sums[name, "own"] = outputs[None]
+            sums[name, "whole"] = outputs[None]
             if inputs:
                 sums[name, "inputs"] = batch.shape[0] * inputs[0][None]
         return sums
@@ -121,7 +136,7 @@ class _OnCopy(AdditiveEstimator):
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
         parts = []
         for name in self.weights:
-            values = spectrum(statistics[name, "own"]) / precision[name]
+            values = spectrum(statistics[name, "whole"]) / precision[name]
             if (name, "inputs") in statistics:
                 values = values.T * spectrum(statistics[name, "inputs"] / statistics["examples"])
             parts.append(values.log1p().sum())

@@ -28,6 +28,9 @@ class LogDet:
         products: How many products with ``G`` it took.
         converged: Whether the estimator met its own tolerance.
         negative_eigenvalues: How many the curvature has. Only a Hessian can have any.
+        fallbacks: The weights that did not get the estimator's usual treatment, and what they got.
+        memory: Plain values for the run's next update, which finds them in ``Curvature.memory``.
+            Checkpoints hold them.
     """
 
     value: float
@@ -38,6 +41,8 @@ class LogDet:
     products: int = 0
     converged: bool = True
     negative_eigenvalues: int = 0
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    memory: dict[str, Any] = field(default_factory=dict)
 
     def times(self, factor: float) -> "LogDet":
         """The estimate of ``factor`` times this log determinant."""
@@ -51,11 +56,28 @@ class LogDet:
         )
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a problem will be estimated. The tuner spaces its updates by the cost.
+
+    Attributes:
+        estimator: The one that does the work.
+        passes: Roughly how many training epochs over the sample one estimate takes.
+        overhead: What it takes whatever the sample's size, in examples trained on.
+    """
+
+    estimator: "LogDetEstimator"
+    passes: float = 25
+    overhead: float = 0
+
+
 @dataclass(kw_only=True)
 class LogDetEstimator(ABC):
     """Settings for estimating the log determinant. A subclass defines :meth:`estimate`.
 
-    If the estimate follows from sums over examples, subclass :class:`AdditiveEstimator`.
+    :meth:`prepare` is called once for a problem, and :meth:`estimate` at every update. Neither
+    changes the estimator. If the estimate follows from sums over examples, subclass
+    :class:`AdditiveEstimator`.
 
     Attributes:
         curvature: ``"ggn"`` is exact in the outputs, at one backward pass for each output of an
@@ -70,6 +92,8 @@ class LogDetEstimator(ABC):
     curvatures: ClassVar[tuple[str, ...]] = ("ggn", "fisher", "empirical_fisher")
     sees_rank: ClassVar[bool] = False
     """Whether a sample with few examples caps the estimate, as it does the true value."""
+    errs_high: ClassVar[bool] = False
+    """Whether it leaves out correlations between weights, which makes it an upper estimate."""
 
     def __post_init__(self) -> None:
         if self.curvature not in self.curvatures:
@@ -80,31 +104,16 @@ class LogDetEstimator(ABC):
         """How summaries and results refer to this estimator."""
         return f"{type(self).__name__}({self.curvature})"
 
-    @abstractmethod
-    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        """Estimate the log determinant over ``curvature.weights``."""
-
-    def resolve(self, curvature: Curvature, growth: float = 1.0) -> "LogDetEstimator":
-        """The estimator that does the work, on a sample ``growth`` times this large.
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        """Plan for a sample ``growth`` times as large as this one, or refuse it.
 
         A run asks again only when the weights in use, or the sample's size, have changed.
         """
-        return self
+        return Plan(self)
 
-    def remembering(self, memory: dict[str, Any]) -> "LogDetEstimator":
-        """The estimator for one of a run's updates.
-
-        It may keep plain values in ``memory``, which checkpoints hold, for the next update.
-        """
-        return self
-
-    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
-        """Say how each weight is treated, or refuse a sample ``growth`` times this large."""
-        return dict.fromkeys(curvature.weights, "covered")
-
-    def cost(self, curvature: Curvature, growth: float = 1.0) -> float:
-        """Roughly how many training epochs over such a sample one estimate takes."""
-        return 25
+    @abstractmethod
+    def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
+        """Estimate the log determinant over ``curvature.weights``."""
 
     def require_memory(self, size: float, alternative: str) -> None:
         """Refuse if ``size`` bytes are more than ``max_memory``."""
@@ -147,7 +156,7 @@ class AdditiveEstimator(LogDetEstimator):
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         summed = curvature.unscaled() if vars(type(self)).get("needs_only_ratio") else curvature
         totals = self.totals(summed)
-        scale = 1.0 if summed is curvature else curvature.survey.scales[0]
+        scale = 1.0 if summed is curvature else curvature.survey().scales[0]
         values = precision.values.clone().requires_grad_()
         tracked = {
             k: v.requires_grad_()

@@ -27,7 +27,14 @@ class Chebyshev(ProbingEstimator):
         max_degree: The most that the default may be.
 
     Example:
-        >>> as_in_the_paper = Chebyshev(degree=8, probes=100, distribution="gaussian")
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> papers = Chebyshev(degree=8, probes=100, distribution="gaussian")
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=papers)
+        >>> abs(found.log_det - math.log(29)) < 3 * found.stderr
+        True
     """
 
     degree: int | None = None
@@ -40,7 +47,7 @@ class Chebyshev(ProbingEstimator):
     def vectors_per_probe(self) -> int:
         return 20  # The Lanczos run needs more than the expansion.
 
-    def prepare(self, products: Products) -> Callable[[Tensor], Quadrature]:
+    def evaluator(self, products: Products) -> Callable[[Tensor], Quadrature]:
         top = products.curvature.ranks.agree(_largest_eigenvalue(products))
         # The coefficients shrink by a factor of e every √top / 2 terms.
         enough = math.ceil(math.sqrt(1 + top) / 2 * math.log(30 / self.tolerance)) + 2
@@ -60,18 +67,21 @@ def _evaluate(products: Products, top: float, degree: int, probes: Tensor) -> Qu
     coefficients = _interpolate(top, degree)
     # Each polynomial is 0 at 0, so the recurrence may follow Tₖ(S) v - Tₖ(0) v. That has no part
     # in the null space of S, which is most of v, and whose rounding would swamp the rest.
-    previous, current = torch.zeros_like(probes), products(probes) * (2 / top)
-    first, lost, moments = current, torch.zeros_like(probes), [probes.new_zeros(len(probes))]
+    previous = torch.zeros_like(probes)
+    current = products(probes) * (2 / top)
+    first = current
+    correction = torch.zeros_like(probes)
+    moments = [probes.new_zeros(len(probes))]
     for k, coefficient in enumerate(coefficients[1:, 2].tolist(), start=1):
         moments.append((probes * current).sum(1))
-        lost.add_(current, alpha=coefficient)
+        correction.add_(current, alpha=coefficient)
         if k < degree:
             shifted = products(current) * (2 / top) - current + (-1) ** k * first
             previous, current = current, 2 * shifted - previous
-    require_finite(lost)
+    require_finite(correction)
     by_probe = torch.stack(moments, 1).cpu().double()
     traces = by_probe @ coefficients[:, :2]
-    return Quadrature(traces, _errors(by_probe, traces, top), lost)
+    return Quadrature(traces, _errors(by_probe, traces, top), correction)
 
 
 def _errors(moments: Tensor, traces: Tensor, top: float) -> Tensor:

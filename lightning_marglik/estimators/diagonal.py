@@ -1,10 +1,13 @@
 """The diagonal of the curvature."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature import Curvature, Linearization
-from lightning_marglik.curvature.sites import plain_linear
+from lightning_marglik.curvature import Linearization
+from lightning_marglik.curvature.autograd.rules import Product
+from lightning_marglik.curvature.autograd.sites import plain_linear
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to
 from lightning_marglik.priors import Precision
 
@@ -16,16 +19,22 @@ class Diagonal(AdditiveEstimator):
     overstates the effective parameters many times over, and leads to too much decay.
 
     Example:
-        >>> Diagonal(curvature="fisher").curvature
-        'fisher'
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=Diagonal())
+        >>> round(math.exp(found.log_det))  # 19 × 2
+        38
     """
 
     needs_only_ratio = True
+    errs_high = True
 
     def statistics(self, batch: Linearization) -> Statistics:
         diagonals: Statistics = {}
         outputs: Statistics = {}  # A plain Linear's inputs are the same in every column.
-        linear = {name: site for name, own in batch.sites.items() if (site := plain_linear(own))}
+        linear = {name: site for name, uses in batch.sites.items() if (site := plain_linear(uses))}
         others = [name for name in batch.sites if name not in linear]
         for column in batch.columns():
             for name, site in linear.items():
@@ -35,7 +44,9 @@ class Diagonal(AdditiveEstimator):
                 add_to(diagonals, name, column.squares(name))
         for name, site in linear.items():
             squares = outputs[name].flatten(1).T @ site.inputs().flatten(1).square()
-            diagonals[name] = site.to_weight(squares.T[None])[0]
+            diagonals[name] = site.to_weight(
+                cast(Product, site.rule).as_operand(squares[None, None])
+            )[0]
         return diagonals
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
@@ -43,6 +54,3 @@ class Diagonal(AdditiveEstimator):
             (diagonal / precision[name]).log1p().sum() for name, diagonal in statistics.items()
         ]
         return torch.stack(parts).sum()
-
-    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
-        return dict.fromkeys(curvature.weights, "diagonal")

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
-from lightning_marglik.curvature.sites import plain_linear
+from lightning_marglik.curvature.autograd.sites import plain_linear
 from lightning_marglik.estimators.base import (
     LogDet,
     LogDetEstimator,
+    Plan,
     Statistics,
     inner,
 )
@@ -32,12 +33,21 @@ class Exact(LogDetEstimator):
     negative eigenvalues, and holds the logarithm of the determinant's absolute value.
 
     Example:
-        >>> Exact().curvature
-        'ggn'
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=Exact())
+        >>> round(math.exp(found.log_det))  # 19 × 2 - 3 × 3
+        29
     """
 
     curvatures = (*LogDetEstimator.curvatures, "hessian")
     sees_rank = True
+
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        self.in_weight_space(curvature, growth)
+        return Plan(self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         if self.in_weight_space(curvature):
@@ -49,10 +59,6 @@ class Exact(LogDetEstimator):
                 curvature, precision
             )
         return _in_example_space(curvature, precision, self.curvature)
-
-    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
-        space = "weight" if self.in_weight_space(curvature, growth) else "example"
-        return dict.fromkeys(curvature.weights, f"exact, in {space} space")
 
     def in_weight_space(self, curvature: Curvature, growth: float = 1.0) -> bool:
         """Whether there are fewer weights than rows. Refuses if the smaller space is too large."""
@@ -74,10 +80,10 @@ def row_length(curvature: Curvature) -> int:
 
 
 def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> LogDet:
-    own = [_rows(batch) for batch in curvature.batches(kind)]
+    local = [_rows(batch) for batch in curvature.batches(kind)]
     device = curvature.ranks.device
-    by_rank = curvature.ranks.gather([{key: v.cpu() for key, v in rows.items()} for rows in own])
-    by_rank[curvature.ranks.index] = own
+    by_rank = curvature.ranks.gather([{key: v.cpu() for key, v in rows.items()} for rows in local])
+    by_rank[curvature.ranks.index] = local
     parts = [{key: v.to(device) for key, v in rows.items()} for rank in by_rank for rows in rank]
     counts = [count for rank in curvature.rows(kind) for count in rank]
 
@@ -88,19 +94,20 @@ def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> 
 
     effective = {}
     tracked = [
-        v.requires_grad_() for rows in own for v in rows.values() if curvature.hyperparameters
+        {key: v.requires_grad_() for key, v in rows.items() if v.is_floating_point()}
+        for rows in local
+        if curvature.hyperparameters
     ]
     for name in curvature.weights:
         with torch.set_grad_enabled(bool(tracked)):
             share = (inverse * _kernel(name, parts, counts)).sum() / precision[name]
-        if share.requires_grad and (
-            leaves := [v for r in own for k, v in r.items() if k[0] == name]
-        ):
+        leaves = [leaf for rows in tracked for key, leaf in rows.items() if key[0] == name]
+        if share.requires_grad and leaves:
             share.backward(inputs=leaves)
         effective[name] = share.detach()
     gradient = curvature.hypergradient(
-        inner(_rows(batch), {key: value.grad for key, value in rows.items()})  # type: ignore[misc]
-        for batch, rows in zip(curvature.batches(kind), own, strict=True)
+        inner(_rows(batch), {key: leaf.grad for key, leaf in rows.items()})  # type: ignore[misc]
+        for batch, rows in zip(curvature.batches(kind), tracked, strict=True)
     )
     return LogDet(value.item(), precision.per_group(effective), gradient)
 
@@ -112,10 +119,14 @@ def _rows(batch: Linearization) -> Statistics:
     for column in batch.columns():
         for name in batch.sites:
             if factors := column.outer_product(name):
-                inputs[name, "inputs"], rows = factors[0].clone(), factors[1]
+                inputs[name, "inputs"] = factors[0].clone()
+                rows = factors[1]
             else:
                 rows = column.gradients(name).reshape(batch.shape[0], -1)
             columns.setdefault((name, "outputs"), []).append(rows)
+    for name, _ in list(inputs):
+        if (site := plain_linear(batch.sites[name])) and not site.is_as_in_linear:
+            inputs[name, "order"] = site.order()
     return inputs | {key: torch.stack(rows, 1) for key, rows in columns.items()}
 
 
@@ -142,4 +153,5 @@ def _dense_rows(name: str, part: Statistics) -> Tensor | None:
     rows = part.get((name, "outputs"))
     if (name, "inputs") in part:
         rows = torch.einsum("bko,bi->bkoi", rows, part[name, "inputs"]).flatten(2)
+        rows = rows[..., part.get((name, "order"), slice(None))]
     return None if rows is None else rows.flatten(0, 1)

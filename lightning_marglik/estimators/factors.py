@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_STRIP_ROWS, _MOST_STRIPS = 128, 8
+_STRIP_ROWS = 128
+_MOST_STRIPS = 8
 
 
 def packed_gram(rows: Tensor) -> Tensor:
     """``rowsᵀ rows`` for each group in ``(groups, rows, side)``, as ``(groups, 1, numbers)``."""
     if rows.shape[-1] <= _STRIP_ROWS:
         return (rows.mT @ rows).view(len(rows), 1, -1)
-    strips = [rows[..., own].mT @ rows[..., : own.stop] for own in _strips(rows.shape[-1])]
+    strips = [rows[..., span].mT @ rows[..., : span.stop] for span in _strips(rows.shape[-1])]
     return torch.cat([strip.flatten(1) for strip in strips], 1)[:, None]
 
 
@@ -25,7 +26,7 @@ def unpacked(factor: Tensor, side: int) -> Tensor:
     """The whole of a packed factor. A diagonal one is whole already."""
     if factor.ndim == 2:
         return factor
-    shapes = [(own.stop - own.start, own.stop) for own in _strips(side)]
+    shapes = [(span.stop - span.start, span.stop) for span in _strips(side)]
     parts = factor[:, 0].split([math.prod(shape) for shape in shapes], 1)
     strips = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
     lower = torch.cat([F.pad(strip, (0, side - strip.shape[2])) for strip in strips], 1)
@@ -52,6 +53,18 @@ def spectrum(factor: Tensor) -> Tensor:
     # below zero are removed from the value only, so that repeated zeros share one slope.
     values = factor if factor.ndim == 2 else _eigenvalues(factor)
     return values - values.detach().clamp(max=0)
+
+
+def kronecker_log_det(factors: list[Tensor], precision: Tensor) -> Tensor:
+    """``log det(I + A ⊗ B / λ)`` for one or two factors, and how high rounding could make it."""
+    exact = rounded = 1 / precision
+    for dim, factor in enumerate(factors):
+        values = spectrum(factor)
+        is_dense = factor.ndim == 3
+        noise = is_dense * torch.finfo(values.dtype).eps * values.detach().amax(1, keepdim=True)
+        exact = exact * values.unsqueeze(2 - dim)
+        rounded = rounded.detach() * (values.detach() + noise).unsqueeze(2 - dim)
+    return torch.stack([exact.log1p().sum(), rounded.log1p_().sum()])
 
 
 def _eigenvalues(factor: Tensor) -> Tensor:

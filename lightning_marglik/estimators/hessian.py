@@ -24,7 +24,8 @@ class Hessian(AdditiveEstimator):
     weights: dict[str, Tensor]
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        result, values = super().estimate(curvature, precision), self._eigenvalues
+        result = super().estimate(curvature, precision)
+        values = self._eigenvalues
         rounding = (
             100 * torch.finfo(next(iter(self.weights.values())).dtype).eps * values.abs().max()
         )
@@ -32,7 +33,8 @@ class Hessian(AdditiveEstimator):
         return replace(result, negative_eigenvalues=negative, converged=bool(values.min() > -1))
 
     def statistics(self, batch: Linearization) -> Statistics:
-        weights, differentiable = list(self.weights.values()), torch.is_grad_enabled()
+        weights = list(self.weights.values())
+        differentiable = torch.is_grad_enabled()
         with torch.enable_grad():
             loss = -batch.scale * batch.term.log_likelihood()
             slopes = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)

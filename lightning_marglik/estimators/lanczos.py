@@ -36,12 +36,11 @@ class Krylov:
 
     def step(self) -> None:
         """Multiply the newest block, and find the next."""
-        old, new = len(self._projected), len(self._projected) + len(self._next)
+        old = len(self._projected)
+        new = len(self._projected) + len(self._next)
         if new > len(self._store):
-            spare = self._store.new_empty(
-                max(new - len(self._store), old // 2), self._next.shape[1]
-            )
-            self._store = torch.cat([self._store, spare])
+            room = self._store.new_empty(max(new - len(self._store), old // 2), self._next.shape[1])
+            self._store = torch.cat([self._store, room])
         self._store[old:new] = self._next
         image = self._multiply(self._next)
         require_finite(image)
@@ -49,8 +48,8 @@ class Krylov:
         residual = image - overlap @ self._store[:new]
 
         # Only neighbouring blocks overlap; the rest of `overlap` is rounding error.
-        own = _small(overlap[:, old:])
-        self._projected = _bordered(self._projected, self._coupling, (own + own.T) / 2)
+        diagonal = _small(overlap[:, old:])
+        self._projected = _bordered(self._projected, self._coupling, (diagonal + diagonal.T) / 2)
         self._next = self._new_directions(residual, image.norm())
         self._coupling = torch.nn.functional.pad(_small(self._next @ residual.T), (old, 0))
         self.steps += 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Statistics, add_to
+from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan, Statistics, add_to
 from lightning_marglik.priors import Precision
 
 _FEWEST_PROBES = 24  # With fewer, the spread between probes is too rough to stop on.
@@ -25,12 +25,12 @@ class Quadrature(NamedTuple):
     Attributes:
         traces: ``vᵀ log(I + S) v`` and ``vᵀ S (I + S)⁻¹ v`` for each probe, as ``(probes, 2)``.
         errors: Half the widths of intervals that hold their true values.
-        lost: ``v - (I + S)^-1/2 v`` for each probe.
+        correction: ``v - (I + S)^-1/2 v`` for each probe.
     """
 
     traces: Tensor
     errors: Tensor
-    lost: Tensor
+    correction: Tensor
 
 
 @dataclass(kw_only=True)
@@ -61,21 +61,21 @@ class ProbingEstimator(LogDetEstimator):
         require_positive(probes=self.probes, tolerance=self.tolerance, max_probes=self.max_probes)
 
     @abstractmethod
-    def prepare(self, products: Products) -> Callable[[Tensor], Quadrature]:
+    def evaluator(self, products: Products) -> Callable[[Tensor], Quadrature]:
         """A function that evaluates a block of probes."""
 
     @abstractmethod
     def vectors_per_probe(self) -> int:
         """How many vectors the evaluation of one probe may hold."""
 
-    def plan(self, curvature: Curvature, growth: float = 1.0) -> dict[str, str]:
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
         self._block_size(curvature, growth)
-        return dict.fromkeys(curvature.weights, "matrix-free")
+        return Plan(self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         block = self._block_size(curvature)
         products = Products(curvature, precision, self.curvature, self.max_memory / 2)
-        evaluate = self.prepare(products)
+        evaluate = self.evaluator(products)
         generator = torch.Generator().manual_seed(curvature.sample.seed)
         limit = self.probes or self.max_probes
         traces = errors = torch.empty(0, 2, dtype=torch.float64)
@@ -85,10 +85,11 @@ class ProbingEstimator(LogDetEstimator):
             probes = self._draw((min(block, limit - len(traces)), products.size), generator)
             probes = probes.to(products.like)
             result = evaluate(probes)
-            traces, errors = torch.cat([traces, result.traces]), torch.cat([errors, result.errors])
-            for name, share in products.effective_parameters(probes, result.lost).items():
+            traces = torch.cat([traces, result.traces])
+            errors = torch.cat([errors, result.errors])
+            for name, share in products.effective_parameters(probes, result.correction).items():
                 add_to(shares, name, share)
-            for name, slope in products.hypergradient(probes - result.lost).items():
+            for name, slope in products.hypergradient(probes - result.correction).items():
                 add_to(gradient, name, slope)
             mean = traces.mean(0)
             widening = 1 if self.probes else _STOPPING
@@ -99,8 +100,8 @@ class ProbingEstimator(LogDetEstimator):
             ):
                 break
 
-        # The split over groups and the gradient come from `lost`. Their common scale comes from
-        # the trace, which is known more closely.
+        # The split over groups and the gradient come from `correction`. Their common scale comes
+        # from the trace, which is known more closely.
         split = precision.per_group(shares).clamp(min=0)
         scale = mean[1].item() / max(split.sum().item(), 1e-300)
         return LogDet(

@@ -26,7 +26,13 @@ class SLQ(ProbingEstimator):
         max_steps: The most that the bracket may ask for.
 
     Example:
-        >>> quick = SLQ(probes=2, tolerance=0.1)
+        >>> import math, torch
+        >>> from lightning_marglik import log_evidence
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batch = torch.tensor([[3.0, 0.0], [3.0, 1.0]]), torch.zeros(2)  # I + G = [19 3; 3 2]
+        >>> found = log_evidence(model, [batch], likelihood="gaussian", estimator=SLQ())
+        >>> abs(found.log_det - math.log(29)) < 3 * found.stderr
+        True
     """
 
     steps: int | None = None
@@ -39,11 +45,12 @@ class SLQ(ProbingEstimator):
     def vectors_per_probe(self) -> int:
         return (self.steps or self.max_steps) + 4
 
-    def prepare(self, products: Products) -> Callable[[Tensor], Quadrature]:
+    def evaluator(self, products: Products) -> Callable[[Tensor], Quadrature]:
         return partial(self._evaluate, products)
 
     def _evaluate(self, products: Products, probes: Tensor) -> Quadrature:
-        krylov, agree = Krylov(products, probes), products.curvature.ranks.agree
+        krylov = Krylov(products, probes)
+        agree = products.curvature.ranks.agree
         limit = self.steps or self.max_steps
         while True:
             target = min(limit, self.steps or math.ceil(1.15 * krylov.steps) + 1)
@@ -51,15 +58,17 @@ class SLQ(ProbingEstimator):
                 krylov.step()
             values, vectors, weights = krylov.gauss()
             low_values, _, low_weights = krylov.radau(values, vectors)
-            upper, lower = _traces(values, weights), _traces(low_values, low_weights)
+            upper = _traces(values, weights)
+            lower = _traces(low_values, low_weights)
             # The bracket is lopsided, and its middle on a log scale is close long before it shuts.
-            traces, errors = (upper * lower).clamp(min=0).sqrt(), (upper - lower).abs() / 2
+            traces = (upper * lower).clamp(min=0).sqrt()
+            errors = (upper - lower).abs() / 2
             if agree(
                 krylov.steps == limit or krylov.is_exhausted or self.is_resolved(traces, errors)
             ):
-                lost = -torch.expm1(-values.log1p() / 2)
+                correction = -torch.expm1(-values.log1p() / 2)
                 return Quadrature(
-                    traces, errors, krylov.expand(vectors @ (lost[:, None] * weights))
+                    traces, errors, krylov.expand(vectors @ (correction[:, None] * weights))
                 )
 
 

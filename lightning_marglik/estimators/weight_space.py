@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature import Linearization
-from lightning_marglik.curvature.sites import Site, lone, plain_linear
+from lightning_marglik.curvature.autograd.sites import Site, only_site, plain_linear
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to, require_finite
 from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
@@ -22,7 +22,7 @@ class WeightSpace(AdditiveEstimator):
 
     def statistics(self, batch: Linearization) -> Statistics:
         dtype = widest_float(batch.term.output.device)
-        if site := _lone_linear(batch):
+        if site := _single_linear(batch):
             # G = Σ Hₙ ⊗ aₙ aₙᵀ, which is one small matrix for each pair of the layer's outputs.
             deltas = torch.stack([column.delta(site).flatten(1) for column in batch.columns()], 1)
             first, second = torch.triu_indices(deltas.shape[2], deltas.shape[2])
@@ -77,13 +77,15 @@ class _LogDetPlusIdentity(torch.autograd.Function):
         return slope * ctx.saved_tensors[0]
 
 
-def _lone_linear(batch: Linearization) -> Site | None:
+def _single_linear(batch: Linearization) -> Site | None:
     """The site, if the weights are one Linear layer that sees each example once."""
     first, *others = (batch.sites.get(name) for name in batch.weights)
-    matrix, biases = plain_linear(first), [lone(sites) for sites in others]
-    if not matrix or len(matrix.path) != 1 or len(biases) > 1:
+    matrix = plain_linear(first)
+    biases = [only_site(sites) for sites in others]
+    if not matrix or not matrix.is_as_in_linear or len(biases) > 1:
         return None
-    node, shape = matrix.rule.node, matrix.rule.shape[1:]
+    node = matrix.rule.node
+    shape = matrix.rule.shape[1:]
     is_its_bias = all(
         b and not b.path and (b.rule.node, b.rule.shape) == (node, shape) for b in biases
     )

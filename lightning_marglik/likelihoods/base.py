@@ -55,9 +55,13 @@ class Likelihood(nn.Module, ABC):
         """Each hard label minus its predicted probability, if the targets are labels."""
         return None
 
+    def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
+        """The share of those labels that the output predicts, for the report."""
+        return output.new_tensor(torch.nan)
+
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         """The mean loss to train on."""
-        output = widened(output)
+        output = at_least_float32(output)
         mass = self.mass(output, target)
         return -self.log_prob(output, target).sum() / torch.where(mass > 0, mass, 1)
 
@@ -70,7 +74,7 @@ class Likelihood(nn.Module, ABC):
         return 1.0
 
 
-def widened(output: Tensor) -> Tensor:
+def at_least_float32(output: Tensor) -> Tensor:
     """``output`` in float32 or better."""
     return output.to(torch.promote_types(output.dtype, torch.float32))
 

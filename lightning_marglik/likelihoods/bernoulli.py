@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchmetrics.functional.classification import binary_accuracy
 
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import Likelihood, LinearMap, paired
@@ -42,6 +43,9 @@ class Bernoulli(Likelihood):
 
     def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
         return paired(output, target > 0.5) - output.sigmoid()
+
+    def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
+        return binary_accuracy(output > 0, paired(output, target) > 0.5, validate_args=False)
 
     def _shares(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         target = paired(output, target)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods.base import Likelihood
@@ -24,7 +25,8 @@ class OverClasses(Likelihood):
 
     def __init__(self, *, ignore_index: int = -100, class_dim: int | None = None) -> None:
         super().__init__()
-        self.ignore_index, self.class_dim = ignore_index, class_dim
+        self.ignore_index = ignore_index
+        self.class_dim = class_dim
         # Sequence lengths vary, and one may happen to equal the number of classes.
         self._last_dim: int | None = None
 
@@ -53,6 +55,12 @@ class OverClasses(Likelihood):
     def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
         return hardened(labels) - logits.softmax(-1) * labels.any(-1, keepdim=True)
+
+    def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
+        logits, labels, _ = self.read(output, target)
+        classes = labels.argmax(-1).where(labels.any(-1), -1)
+        options = {"average": "micro", "ignore_index": -1, "validate_args": False}
+        return multiclass_accuracy(logits.argmax(-1), classes, logits.shape[-1], **options)  # type: ignore[arg-type]
 
     def find_classes(self, output: Tensor, target: Tensor) -> int:
         """The dimension of ``output`` that holds the classes."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Setting, current, on_cpu
-from lightning_marglik.likelihoods.base import Likelihood, LinearMap, softmax_root, widened
+from lightning_marglik.likelihoods.base import Likelihood, LinearMap, at_least_float32, softmax_root
 
 _MASK_WIDTH = 0.05
 _COLDEST = 1e-3
@@ -44,20 +44,23 @@ class FixMatch(Likelihood):
                 "`threshold` must be from 0 to 1 and `temperature` at least 0, "
                 f"got {threshold} and {temperature}."
             )
-        self.threshold, self.temperature, self.normalize = threshold, temperature, normalize
+        self.threshold = threshold
+        self.temperature = temperature
+        self.normalize = normalize
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        output, target = widened(output), widened(target).detach()
+        output = at_least_float32(output)
+        target = at_least_float32(target).detach()
         return ((self._margin(target) >= 0) * self._cross_entropy(output, target)).mean()
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
-        target = widened(target).detach()
+        target = at_least_float32(target).detach()
         mask = self._margin(target).sigmoid()
         masked_cost = math.log(output.shape[1]) if self.normalize else 0.0
         return -(mask * self._cross_entropy(output, target) + (1 - mask) * masked_cost)
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
-        root_mask = (F.logsigmoid(self._margin(widened(target).detach())) / 2).exp()
+        root_mask = (F.logsigmoid(self._margin(at_least_float32(target).detach())) / 2).exp()
         return softmax_root(output.log_softmax(1).movedim(1, -1), 1, root_mask[..., None])
 
     def _margin(self, weak: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Setting, current
-from lightning_marglik.likelihoods.base import LinearMap, softmax_root, widened
+from lightning_marglik.likelihoods.base import LinearMap, at_least_float32, softmax_root
 from lightning_marglik.likelihoods.classes import OverClasses
 
 
@@ -35,7 +35,7 @@ class NormalizedLoss(OverClasses):
         """The loss for every possible label. Classes are last, in both."""
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        logits, labels, _ = self.read(widened(output), target)
+        logits, labels, _ = self.read(at_least_float32(output), target)
         return (labels * self.losses(logits)).sum() / labels.sum().clamp(min=1)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
@@ -100,20 +100,22 @@ class FromLoss(NormalizedLoss):
         **settings: Setting,
     ) -> None:
         super().__init__(normalize=normalize, ignore_index=ignore_index, class_dim=class_dim)
-        self.loss, self._setting_names = loss, list(settings)
+        self.loss = loss
+        self._setting_names = list(settings)
         for name, setting in settings.items():
             setattr(self, name, setting)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         if target.shape == output.shape:
             return super().forward(output, target)
-        logits, labels, _ = self.read(widened(output), target)
+        logits, labels, _ = self.read(at_least_float32(output), target)
         observed = labels.sum(-1).flatten()
         losses = self._call(logits.flatten(0, -2), labels.argmax(-1).flatten())
         return (observed * losses).sum() / observed.sum().clamp(min=1)
 
     def losses(self, logits: Tensor) -> Tensor:
-        rows, classes = logits.flatten(0, -2), logits.shape[-1]
+        rows = logits.flatten(0, -2)
+        classes = logits.shape[-1]
         labels = torch.arange(classes, device=rows.device).repeat(len(rows))
         return self._call(rows.repeat_interleave(classes, 0), labels).view(logits.shape)
 

@@ -66,7 +66,7 @@ class Gaussian(Likelihood):
         if std.numel() == 1:
             std = std.reshape(())
         sizes = zip(reversed(std.shape), reversed(output.shape), strict=False)
-        if std.ndim >= output.ndim or any(own not in (1, other) for own, other in sizes):
+        if std.ndim >= output.ndim or any(size not in (1, other) for size, other in sizes):
             raise SetupError(
                 f"`noise` of shape {tuple(std.shape)} does not fit outputs of shape "
                 f"{tuple(output.shape)}. Give one value, or one per output."

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_marglik.curvature import Column, Curvature, Linearization
-from lightning_marglik.curvature.rules import Lookup
+from lightning_marglik.curvature.autograd.rules import Lookup
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
 from lightning_marglik.estimators.factors import rescale_last
@@ -32,7 +33,7 @@ def covariance(
         return _kronecker(curvature, precision, estimator)
     if isinstance(estimator, Diagonal):
         diagonals = estimator.totals(curvature)
-        return [_own(name, d.reshape(1, -1), precision) for name, d in diagonals.items()]
+        return [_single(name, d.reshape(1, -1), precision) for name, d in diagonals.items()]
     raise SetupError(
         f"{estimator.name} gives no covariance. Use `Exact()`, `KFAC()` or `Diagonal()`."
     )
@@ -45,7 +46,8 @@ def variance(blocks: list[Block], batch: Linearization, column: Column) -> Tenso
 
 
 def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Block:
-    names, diagonal = list(curvature.weights), precision.per_element(curvature.weights)
+    names = list(curvature.weights)
+    diagonal = precision.per_element(curvature.weights)
     if estimator.in_weight_space(curvature):
         dense = WeightSpace(curvature=estimator.curvature, weights=curvature.weights)
         factor = torch.linalg.cholesky(dense.matrix(dense.totals(curvature)) + diagonal.diag())
@@ -62,9 +64,9 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
 
 
 def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> list[Block]:
-    plan = estimator.blocks(curvature)
+    plan = estimator.blocks(curvature).in_float64()
     sums = plan.totals(curvature)
-    blocks = [_own(name, sums[name, "own"], precision) for name in plan.others]
+    blocks = [_single(name, sums[name, "whole"], precision) for name in plan.others]
     for name, layer in plan.layers.items():
         ratio = precision[name] / precision[layer.bias or name]
         inputs, outputs = plan.factors(sums, name)
@@ -80,10 +82,11 @@ def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> l
                 "variances": 1 / (left[:, :, None] * right[:, None] + precision[name]),
             }
         )
-    return blocks
+    dtype = next(iter(curvature.weights.values())).dtype
+    return apply_to_collection(blocks, Tensor, Tensor.to, dtype)
 
 
-def _own(name: str, block: Tensor, precision: Precision) -> Block:
+def _single(name: str, block: Tensor, precision: Precision) -> Block:
     values, basis = _eigen(block)
     variances = 1 / (values[0] + precision[name])
     if basis is None:
@@ -111,7 +114,8 @@ def _read_low_rank(block: Block, batch: Linearization, column: Column) -> Tensor
 
 
 def _read_kronecker(block: Block, batch: Linearization, column: Column) -> Tensor:
-    name, variances = block["name"], block["variances"]
+    name = block["name"]
+    variances = block["variances"]
     if name not in batch.sites:
         return variances.new_zeros(batch.shape[0])
     sites = factored_sites(batch, name)
@@ -124,7 +128,8 @@ def _read_kronecker(block: Block, batch: Linearization, column: Column) -> Tenso
     inputs = torch.cat([site.inputs().flatten(1, 2) for site in sites], 1)
     if block["bias_input"] is not None:
         inputs = F.pad(inputs, (0, 1), value=block["bias_input"])
-    outputs, inputs = _rotate(outputs, block["output_basis"]), _rotate(inputs, block["input_basis"])
+    outputs = _rotate(outputs, block["output_basis"])
+    inputs = _rotate(inputs, block["input_basis"])
     if inputs.shape[1] == 1:
         return torch.einsum("btgo,goi,btgi->b", outputs.square(), variances, inputs.square())
     return (torch.einsum("btgo,btgi->bgoi", outputs, inputs).square() * variances).sum((1, 2, 3))

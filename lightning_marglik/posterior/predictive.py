@@ -12,8 +12,8 @@ from torch import Tensor, distributions, nn
 
 from lightning_marglik.batches import logits_of, network_of, prepared
 from lightning_marglik.curvature import Column, Curvature, Linearization
+from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.curvature.sites import SiteFinder
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
 from lightning_marglik.hyperparameters import current
@@ -25,7 +25,8 @@ from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
 FORMAT = 1
-_EXACT_SIDE, _EXACT_NUMBERS = 4000, 1e8
+_EXACT_SIDE = 4000
+_EXACT_NUMBERS = 1e8
 _EXAMPLES_AT_ONCE = 128
 
 
@@ -98,11 +99,12 @@ class Posterior:
         model: nn.Module,
     ) -> "Posterior":
         """Build it inside ``guarded``. ``model`` is a copy that was made outside."""
-        rows, weights = sum(map(sum, curvature.rows("ggn"))), curvature.n_weights
+        rows = sum(map(sum, curvature.rows("ggn")))
+        weights = curvature.n_weights
         side = min(rows, weights)
         is_small = side <= _EXACT_SIDE and side * weights <= _EXACT_NUMBERS
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
-        target = _target(curvature.survey.terms[0][0])
+        target = _target(curvature.survey().terms[0][0])
         return cls(
             model, list(curvature.weights), covariance(curvature, precision, estimator), target
         )
@@ -110,7 +112,8 @@ class Posterior:
     def _linearize(
         self, x: Any, objective: Objective, weights: dict[str, Tensor], finder: SiteFinder
     ) -> Linearization:
-        x, network = prepared(x, self.model), network_of(self.model)
+        x = prepared(x, self.model)
+        network = network_of(self.model)
         with torch.enable_grad():
             output = network(**x) if isinstance(x, Mapping) else network(*x)
             output = torch.atleast_1d(logits_of(output))
@@ -120,7 +123,9 @@ class Posterior:
 
     def _moments(self, batch: Linearization) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each output or, over classes, of each one's log odds."""
-        output, means, variances = batch.term.output, [], []
+        output = batch.term.output
+        means = []
+        variances = []
         for direction in batch.directions():
             mean = (direction * output).reshape(len(output), -1).sum(1)
             if self.target["kind"] == "categorical":

@@ -49,6 +49,17 @@ def decay_of(group: Group) -> float:
     return float(group.get("weight_decay") or 0)
 
 
+def lacks_momentum(group: Group) -> bool:
+    """Whether a group's momentum is set to zero."""
+    return group.get("momentum", group.get("betas", [None])[0]) == 0
+
+
+def trained(parameters: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) -> list[str]:
+    """The names of the parameters that require a gradient and are in an optimizer."""
+    stepped = coupled_decay(optimizers)
+    return [name for name, p in parameters.items() if p.requires_grad and p in stepped]
+
+
 def coupled_decay(optimizers: Iterable[Optimizer]) -> dict[Tensor, float]:
     """The coupled weight decay of every parameter that an optimizer trains."""
     decays: dict[Tensor, float] = {}
@@ -100,7 +111,8 @@ class Override:
     """
 
     def __init__(self, optimizer: Optimizer, decays: Mapping[Tensor, float]) -> None:
-        self._optimizer, self._groups = optimizer, len(optimizer.param_groups)
+        self._optimizer = optimizer
+        self._groups = len(optimizer.param_groups)
         self._saved: list[tuple[Group, Group]] = []
         for group in list(optimizer.param_groups):
             if not any(parameter in decays for parameter in group["params"]):
@@ -108,7 +120,7 @@ class Override:
             by_decay: dict[float, list[Tensor]] = {}
             for parameter in group["params"]:
                 by_decay.setdefault(decays.get(parameter, decay_of(group)), []).append(parameter)
-            first, *rest = ({"weight_decay": d, "params": own} for d, own in by_decay.items())
+            first, *rest = ({"weight_decay": d, "params": ps} for d, ps in by_decay.items())
             self._saved.append((group, {key: group[key] for key in first}))
             optimizer.param_groups.extend(group | part for part in rest)
             group.update(first)

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_marglik.errors import SetupError
-from lightning_marglik.likelihoods.base import widened
+from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.tuning.decay import Decay, Slot
 from lightning_marglik.tuning.optimizers import Override, decay_of, innermost
 
@@ -17,24 +17,31 @@ _IN_THE_LOSS = "Add `tuner.penalty()` to the loss that `training_step` backpropa
 
 
 class Penalty:
-    """Adds the tuner's part of the decay before a step, unless the loss already holds it."""
+    """Adds the tuner's part of the decay before a step, unless the loss already holds it.
+
+    Attributes:
+        decay: The one in force. An update replaces it.
+    """
 
     def __init__(self, decay: Decay) -> None:
-        self._decay = decay
+        self.decay = decay
         self._in_loss: set[Tensor] = set()
-        self._applied, self._depth = False, 0
+        self._applied = False
+        self._depth = 0
         self._override: Override | None = None
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
 
     def value(self) -> Tensor:
         """``½ Σ decay × ‖θ - mean‖²``. Weights that it is backpropagated to get no second one."""
-        if not (slots := list(self._decay.slots())):
+        if not (slots := list(self.decay.slots())):
             return torch.zeros(())
         decays = [
-            amounts.penalty + amounts.shrink * (self._decay.unit(slot) or 0)
-            for slot, amounts in zip(slots, map(self._decay.amounts, slots), strict=True)
+            amounts.penalty + amounts.shrink * (self.decay.unit(slot) or 0)
+            for slot, amounts in zip(slots, map(self.decay.amounts, slots), strict=True)
         ]
-        squares = torch.stack([widened(offset).square().sum() for offset in self._offsets(slots)])
+        squares = torch.stack(
+            [at_least_float32(offset).square().sum() for offset in self._offsets(slots)]
+        )
         total = (squares * squares.new_tensor(decays)).sum() / 2
         if total.requires_grad:
             reached = [slot.weight for slot in slots if slot.weight.requires_grad]
@@ -42,23 +49,27 @@ class Penalty:
         return total
 
     @torch.no_grad()
-    def add(self, optimizer: Optimizer, loss_scale: float) -> None:
-        """Decay the weights of ``optimizer``, whose gradients carry ``loss_scale``."""
+    def add(self, optimizer: Optimizer, scaler: Any) -> None:
+        """Decay the weights of ``optimizer``. A fused one gets gradients that ``scaler`` scaled."""
         self._applied = True
-        own = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-        due = own - self._in_loss
-        self._in_loss -= own
-        slots = [slot for slot in self._decay.slots() if slot.weight in due]
-        if not slots or all(parameter.grad is None for parameter in own):
+        stepped = {
+            p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+        }
+        due = stepped - self._in_loss
+        self._in_loss -= stepped
+        slots = [slot for slot in self.decay.slots() if slot.weight in due]
+        if not slots or all(parameter.grad is None for parameter in stepped):
             return
         if optimizer.defaults.get("line_search_fn"):
             raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
-        if self._decay.state.is_whole:
+        if self.decay.state.dose.is_whole:
             _make_gradients_dense(slots)
+        unscales = getattr(optimizer, "_step_supports_amp_scaling", False)  # As GradScaler asks.
+        loss_scale = scaler.get_scale() if scaler and unscales else 1.0
         penalised: dict[float, list[Slot]] = {}
         shrunk: dict[float, list[Slot]] = {}
         for slot in (slot for slot in slots if slot.weight.grad is not None):
-            amounts = self._decay.amounts(slot)
+            amounts = self.decay.amounts(slot)
             if amounts.penalty:
                 penalised.setdefault(amounts.penalty * loss_scale, []).append(slot)
             if amounts.shrink:
@@ -70,7 +81,7 @@ class Penalty:
 
     def attach(self) -> None:
         """From now on, every step of the optimizers has the ``weight_decay`` that is in force."""
-        for optimizer in map(innermost, self._decay.optimizers):
+        for optimizer in map(innermost, self.decay.optimizers):
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = [
                     optimizer.register_step_pre_hook(self._before_step),
@@ -85,14 +96,14 @@ class Penalty:
                 hook.remove()
 
     def _offsets(self, slots: Sequence[Slot]) -> list[Tensor]:
-        return self._decay.prior.offsets({slot.name: slot.weight for slot in slots})
+        return [*self.decay.state.prior.offsets({s.name: s.weight for s in slots}).values()]
 
     def _reach(self, slots: Sequence[Slot]) -> list[Tensor]:
         """The offsets to decay. Short of the whole prior, only where this step has a gradient.
 
         Nothing would hold the others, such as an embedding's unseen rows, against the decay.
         """
-        if self._decay.state.is_whole:
+        if self.decay.state.dose.is_whole:
             return self._offsets(slots)
         return [
             offset.sparse_mask(gradient.coalesce())
@@ -104,7 +115,7 @@ class Penalty:
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth += 1  # A subclass that calls `super().step()` runs the hooks twice.
         if self._depth == 1:
-            owns = ((slot, self._decay.amounts(slot).own) for slot in self._decay.slots())
+            owns = ((slot, self.decay.amounts(slot).own) for slot in self.decay.slots())
             changed = {slot.weight: own for slot, own in owns if own != decay_of(slot.group)}
             self._override = Override(optimizer, changed) if changed else None
 
@@ -115,7 +126,7 @@ class Penalty:
         self._resume()
         if not self._applied and any(
             innermost(slot.optimizer) is optimizer and slot.weight not in self._in_loss
-            for slot in self._decay.slots()
+            for slot in self.decay.slots()
         ):
             raise SetupError(f"A raw optimizer steps without telling callbacks. {_IN_THE_LOSS}")
         self._applied = False
@@ -123,7 +134,8 @@ class Penalty:
     def _resume(self) -> None:
         if self._override:
             self._override.end()
-        self._override, self._depth = None, 0
+        self._override = None
+        self._depth = 0
 
 
 def _gradients(slots: Sequence[Slot]) -> list[Tensor]:

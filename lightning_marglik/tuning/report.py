@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 _MOST_NAMES = 3
-_LAST_UPDATES, _MOST_DRIFT = 3, 1.5
+_LAST_UPDATES = 3
+_MOST_DRIFT = 1.5
 _FAR_LESS = 0.6
 
 
@@ -17,7 +18,7 @@ class Report:
     """Prints what the tuner changed, whether that settled, and anything to distrust.
 
     Attributes:
-        changes: A sentence on the decay, and one on the declared hyperparameters.
+        changes: A sentence each on the decay, the declared hyperparameters and the fit.
         settled: Whether every value stayed within a factor of 1.5 over the last three updates.
         cautions: A sentence for each reason to doubt the result.
         updates: How many were made.
@@ -42,6 +43,8 @@ def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
     changes = _declared_values(state.get("hyperparameters", {}))
     if "weight_decay" in state:
         changes.insert(0, _decay_change(history, state["own_weight_decay"], state["weight_decay"]))
+    if history and (accuracy := history[-1].get("training_accuracy") or 0) > 0:
+        changes.append(f"The network predicts {accuracy:.1%} of its sampled training labels.")
     cautions = _cautions(history, state) if state else ()
     return Report(tuple(changes), _has_settled(history), tuple(cautions), len(history))
 
@@ -57,7 +60,7 @@ def _decay_change(
             f"from {own.get(key, 0):.3g} to {now[key]:.3g}"
             for key in changed
         ]
-        return f"In your optimizer's units, {_some(parts)}."
+        return f"In your optimizer's units, {some(parts)}."
     past = [pair for record in history for pair in record.get("weight_decay", {}).items()]
     if added := [value for key, value in past if value > own.get(key, 0)]:
         return f"The weight decay rose as far as {max(added):.3g}, and ended at your own."
@@ -74,7 +77,7 @@ def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
         for name, value in values.items()
         if not name.startswith("prior_precision")
     ]
-    return [f"It ended with {_some(parts)}."] if parts else []
+    return [f"It ended with {some(parts)}."] if parts else []
 
 
 def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:
@@ -92,6 +95,10 @@ def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
         yield f"Estimates that failed numerically, and changed nothing: {skipped}."
     if 0 < len(history) < _LAST_UPDATES:
         yield "So few updates can do little. `every_n_steps` makes more of them."
+    if history and history[-1].get("is_upper_estimate"):
+        yield "The log determinant is an upper estimate, so the logged evidence is too low."
+    if fallbacks := history and history[-1].get("fallbacks"):
+        yield f"K-FAC could not factor {some(list(fallbacks))}, and approximates them otherwise."
     felt = [r["felt"] for r in history[-_LAST_UPDATES:] if r.get("has_begun_to_fit")]
     if state["run"]["decay"]["is_whole"] or len(felt) < _LAST_UPDATES:
         return
@@ -102,6 +109,7 @@ def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
         )
 
 
-def _some(parts: Sequence[str]) -> str:
+def some(parts: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
     rest = f", and {len(parts) - _MOST_NAMES} more" if len(parts) > _MOST_NAMES else ""
     return ", ".join(parts[:_MOST_NAMES]) + rest

@@ -4,23 +4,77 @@ The constants were chosen on the recipes of ``benchmarks/recipes.py``.
 """
 
 import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
 
 from lightning_marglik.residuals import Residuals
 
+MOST_FACTOR = 10.0  # The most that one update multiplies or divides a positive value by.
+_DAMPING = 0.8
+_OVERCOUNT = 2
 _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains little more than 0.08.
-_TOO_LITTLE, _TOO_MUCH = 0.5, 1.5
+_TOO_LITTLE = 0.5
+_TOO_MUCH = 1.5
 _SAFE_DEPTH = 4
 _MOST_PULL = 1.7
-_SHRINK_STEPS, _SHRINK_STEPS_IF_DEEP = 100, 500
+_SHRINK_STEPS = 100
+_SHRINK_STEPS_IF_DEEP = 500
 
 
-def lean(residuals: Residuals) -> float:
+def toward(value: Tensor, target: Tensor) -> Tensor:
+    """Most of the way to a fixed point, on a log scale. A target of 0 / 0 moves nothing.
+
+    A full step would swing for ever where the effective parameters go as ``1 / λ``.
+    """
+    factor = (target / value).nan_to_num(nan=1.0).clamp(min=0) ** _DAMPING
+    return value * factor.clamp(1 / MOST_FACTOR, MOST_FACTOR)
+
+
+def anchoring(
+    anchors: Sequence[Mapping[str, float]], squares: Mapping[str, Tensor]
+) -> dict[str, float]:
+    """What each scale-free weight's square is multiplied by, to give its layer its first norm.
+
+    Decay shrinks a layer that feeds a normalisation at no cost to the fit. The evidence would read
+    that as a wish for more decay, without end (Antorán et al., 2022). So it is judged at the scale
+    that it began with, which describes the same function.
+    """
+    now = dict(zip(squares, torch.stack([*squares.values()]).tolist(), strict=True))
+    factors: dict[str, float] = {}
+    for layer in anchors:
+        names = [name for name in layer if name in now]
+        norm = max(sum(now[name] for name in names), 1e-30)
+        factors |= dict.fromkeys(names, max(sum(layer[name] for name in names), 1e-30) / norm)
+    return factors
+
+
+def count_at_anchor(factor: float, count: float, log_det: float) -> float:
+    """How a layer's effective parameters change if its squares are multiplied by ``factor``.
+
+    That is the same as multiplying its precision. Where the curvature's spectrum is a power law,
+    the count goes as ``λ`` to the power of ``-count / log_det``.
+    """
+    return factor ** -min(1.0, count / max(log_det, 1e-30))
+
+
+def discount(count: float, rank: float, is_deep: bool) -> float:
+    """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
+
+    Where the default can no longer calibrate it, K-FAC counts about twice too many effective
+    parameters in a deep network. And no network has more than its data have outputs.
+    """
+    return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
+
+
+def lean(residuals: Residuals, is_deep: bool) -> float:
     """What a deep classifier's effective parameters are multiplied by, from 1 to 2.
 
     The evidence is best for the average over the posterior. The one network that training keeps is
     more confident than that average, which costs the more, the more labels it gets wrong.
     """
-    return 1 + (residuals.hardness or 0)
+    return 1 + is_deep * (residuals.hardness or 0)
 
 
 def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:
@@ -41,13 +95,15 @@ def has_begun_to_fit(residuals: Residuals) -> bool:
     return residuals.explained > _LEAST_EXPLAINED
 
 
-def ceiling(residuals: Residuals) -> float:
+def ceiling(residuals: Residuals, backed: float) -> float:
     """The fraction of the evidence's precision that may be reached by adding, from 0 to 1.
 
     Decay compounds through layers that no normalisation or skip connection separates. In a long
-    stack it kills units before it calibrates.
+    stack it kills units before it calibrates. And while the precision is on its way down from too
+    high a start, the evidence has only ``backed`` that fraction of it.
     """
-    return (_SAFE_DEPTH / max(_SAFE_DEPTH, residuals.depth)) ** 4 * has_begun_to_fit(residuals)
+    by_depth = (_SAFE_DEPTH / max(_SAFE_DEPTH, residuals.depth)) ** 4
+    return by_depth * has_begun_to_fit(residuals) * min(1.0, backed)
 
 
 def is_near_enough(felt: float, share: float) -> bool:
@@ -85,3 +141,12 @@ def fastest_shrink(residuals: Residuals, steps: int, is_deep: bool) -> float:
     if steps < lifetime / 2:
         return 2 * steps / lifetime**2
     return math.inf if residuals.hardness is None else 1 / lifetime
+
+
+def shrink_allowance(has_momentum: bool) -> float:
+    """How much of :func:`fastest_shrink` an optimizer bears.
+
+    Normalised steps with no momentum, as RMSprop's are by default, are stable only once the loss is
+    small. Decay holds the loss up, and training then goes on breaking down every few epochs.
+    """
+    return 1.0 if has_momentum else 0.1

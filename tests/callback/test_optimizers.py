@@ -88,6 +88,15 @@ def test_a_coupled_optimizers_divisor_is_its_gradient_over_its_step(name):
     assert (logs / total).exp().item() == approx(0.07 / (weight - before)[0].item(), rel=1e-3)
 
 
+def test_normalised_steps_with_no_momentum_get_a_tenth_of_the_fastest_decay():
+    def added(momentum):
+        optimizer = partial(torch.optim.RMSprop, lr=0.02, momentum=momentum)
+        return most_added(tuned(Plain(optimizer=optimizer), trainer=LONG))
+
+    assert added(0) == approx(added(1e-9) / 10, rel=0.1)
+    assert added(0) > 0
+
+
 @pytest.mark.parametrize("apply", ["missing", "all"])
 @pytest.mark.parametrize(
     "optimizer", [partial(Lars, lr=5, momentum=0.9), partial(Lamb, lr=0.05)], ids=["lars", "lamb"]

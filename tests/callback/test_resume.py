@@ -16,10 +16,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from pytest import approx
 
 from lightning_marglik import Hyperparameter
-from lightning_marglik.callback.formats import FORMAT
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
+from lightning_marglik.tuning.formats import FORMAT
 from tests.modules import Plain, fit, loader, precision, tuned, tuner, weights
 
 FIXTURES = Path(__file__).parents[1] / "checkpoints"

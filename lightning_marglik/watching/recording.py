@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_marglik.curvature.graph import Graph
-from lightning_marglik.curvature.isolation import widen
+from lightning_marglik.curvature.autograd.graph import Graph
+from lightning_marglik.curvature.isolation import detached_wide
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Recording:
     def _record(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         tensors = _tensors(output)
         self.is_coarse |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
-        call = Call(_moments(args, kwargs), [widen(t).clone() for t in tensors])
+        call = Call(_moments(args, kwargs), [detached_wide(t).clone() for t in tensors])
         self.calls.setdefault(module, []).append(call)
         # A backward pass of our own would upset DDP's static graph.
         for index, tensor in enumerate(tensors):
@@ -58,7 +58,9 @@ class Recording:
 
     def _keep(self, call: Call, index: int, gradient: Tensor | None) -> None:
         if self.loss_scale and gradient is not None:
-            call.gradients[index] = call.gradients.get(index, 0) + widen(gradient) / self.loss_scale
+            call.gradients[index] = (
+                call.gradients.get(index, 0) + detached_wide(gradient) / self.loss_scale
+            )
 
 
 class Replay:
@@ -74,7 +76,7 @@ class Replay:
         calls = recording.calls
         if recording.model in calls:
             calls = {recording.model: calls[recording.model]}
-        self._waiting = {module: list(own) for module, own in calls.items()}
+        self._waiting = {module: list(made) for module, made in calls.items()}
         self._leaves: dict[Tensor, Tensor | None] = {}
         self._replaced: list[Tensor] = []
         self._is_aligned = True
@@ -87,22 +89,27 @@ class Replay:
         leaves = [leaf for leaf in self._leaves if leaf not in inner]
         if not (self._is_aligned and leaves and loss.requires_grad):
             return None
-        actual, expected = [], []
-        for leaf, own in zip(
+        actual = []
+        expected = []
+        for leaf, slope in zip(
             leaves, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True
         ):
-            if own is not None:
+            if slope is not None:
                 recorded = self._leaves[leaf]
-                actual.append(_at_logits(0 * own if recorded is None else recorded, leaf))
-                expected.append(_at_logits(own, leaf))
+                actual.append(_at_logits(0 * slope if recorded is None else recorded, leaf))
+                expected.append(_at_logits(slope, leaf))
         return (torch.cat(actual), torch.cat(expected)) if actual else None
 
     def _replace(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        own, moments, waiting = _tensors(output), _moments(args, kwargs), self._waiting[module]
+        tensors = _tensors(output)
+        moments = _moments(args, kwargs)
+        waiting = self._waiting[module]
         # Given labels, a Hugging Face model puts its loss before the outputs that it always gives.
-        shapes = [tensor.shape for tensor in own]
+        shapes = [tensor.shape for tensor in tensors]
         fitting = [
-            c for c in waiting if own and [t.shape for t in c.outputs[-len(own) :]] == shapes
+            c
+            for c in waiting
+            if tensors and [t.shape for t in c.outputs[-len(tensors) :]] == shapes
         ]
         if not fitting:
             self._is_aligned = False
@@ -111,7 +118,7 @@ class Replay:
         waiting[:] = [other for other in waiting if other is not call]
         if not self._leaves and moments and call.moments:
             self.other_inputs = math.dist(moments, call.moments) > math.hypot(*moments) / 2
-        indices = iter(range(len(call.outputs) - len(own), len(call.outputs)))
+        indices = iter(range(len(call.outputs) - len(tensors), len(call.outputs)))
 
         def swap(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
@@ -160,5 +167,5 @@ def _moments(args: Any, kwargs: Any) -> tuple[float, float] | None:
     inputs = _tensors((args, kwargs))
     if not inputs or inputs[0].is_sparse or not inputs[0].numel():
         return None
-    std, mean = torch.std_mean(widen(inputs[0]), correction=0)
+    std, mean = torch.std_mean(detached_wide(inputs[0]), correction=0)
     return mean.item(), std.item()

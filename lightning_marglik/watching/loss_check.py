@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_marglik.batches import prepared
-from lightning_marglik.callback.data import snapshot
-from lightning_marglik.callback.recording import Recording, Replay
+from lightning_marglik.batches import prepared, snapshot
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective, Term
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.watching.recording import Recording, Replay
 
 _WAY_OUT = (
     "Describe the objective in `marglik_step`, or pass `check_loss=False` if it is close enough "
@@ -38,8 +37,10 @@ class LossCheck:
         self, objective: Objective, likelihoods: list[Likelihood], batch: Any, compare: bool
     ) -> None:
         self.called: set[nn.Module] = set()
-        self.has_seen_a_loss, self.gradient_norm = False, 0.0
-        self._objective, self._batch = objective, snapshot(batch)
+        self.has_seen_a_loss = False
+        self.gradient_norm = 0.0
+        self._objective = objective
+        self._batch = snapshot(batch)
         self._random_state = torch.get_rng_state()
         self._stack = ExitStack()
         self._recording = Recording(objective.model, self._stack) if compare else None
@@ -109,8 +110,8 @@ class LossCheck:
         return terms, pair
 
     def _loss(self, term: Term) -> Tensor:
-        own = term.likelihood
-        loss = own.forward if own in self.called else own.usual_loss
+        likelihood = term.likelihood
+        loss = likelihood.forward if likelihood in self.called else likelihood.usual_loss
         return current(term.weight, term.output) * loss(term.output, term.target)
 
     def _note_likelihood(self, likelihood: nn.Module, _: Any, loss: Tensor) -> None:

@@ -1,8 +1,8 @@
 """How many examples training draws from."""
 
+import math
 from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import (
     BatchSampler,
@@ -18,12 +18,11 @@ from torch.utils.data import (
 from lightning_marglik.errors import SetupError
 
 
-def require_certain_size(trainer: Trainer, first_batch: int | None) -> None:
+def require_certain(size: int | str, loader: Any, ranks: int, first_batch: int | None) -> None:
     """Refuse unless N is certain, and the first batch, over all ranks, has the loader's size."""
-    size, loader = training_size(trainer), trainer.train_dataloader
     if first_batch and isinstance(size, int) and isinstance(loader, DataLoader):
         batches: Any = loader.batch_sampler
-        drawn = min(batches.batch_size, len(batches.sampler)) * trainer.world_size
+        drawn = min(batches.batch_size, len(batches.sampler)) * ranks
         if drawn != first_batch:
             size = (
                 f"the loader draws {drawn} items for a batch whose first dimension is {first_batch}"
@@ -32,41 +31,36 @@ def require_certain_size(trainer: Trainer, first_batch: int | None) -> None:
         raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
 
 
-def training_size(trainer: Trainer) -> int | str:
-    """How many distinct examples training draws from, or why that is not certain."""
+def distinct_examples(data: Any, ranks: int = 1, most_batches: float = math.inf) -> int | str:
+    """How many distinct examples the loaders in ``data`` draw from, or why that is not certain."""
     loaders: list[DataLoader[Any]] = []
-    apply_to_collection(trainer.train_dataloader, DataLoader, loaders.append)
+    apply_to_collection(data, DataLoader, loaders.append, allow_frozen=True)
     if not loaders:
-        return f"the training data is a {type(trainer.train_dataloader).__name__}, not a DataLoader"
-    sizes = {_size(loader, trainer) for loader in loaders}
+        return f"the training data is a {type(data).__name__}, not a DataLoader"
+    sizes = {_size(loader, ranks, most_batches) for loader in loaders}
     return sizes.pop() if len(sizes) == 1 else f"the training loaders differ in size ({sizes})"
 
 
-def _size(loader: DataLoader[Any], trainer: Trainer) -> int | str:
+def _size(loader: DataLoader[Any], ranks: int, most_batches: float) -> int | str:
     if isinstance(loader.dataset, IterableDataset):
         return "an iterable dataset does not say how many distinct examples it has"
     if type(loader.batch_sampler) is not BatchSampler:
         return "the loader makes its batches in a way of its own"
-    if trainer.world_size > 1 and not isinstance(loader.batch_sampler.sampler, DistributedSampler):
+    if ranks > 1 and not isinstance(loader.batch_sampler.sampler, DistributedSampler):
         return (
             "without a DistributedSampler, the ranks may hold the same examples or different ones"
         )
-    sampler = _own_sampler(loader.batch_sampler.sampler)
+    sampler = _users_sampler(loader.batch_sampler.sampler)
     in_order = isinstance(sampler, SequentialSampler | list | range) or not getattr(
         sampler, "shuffle", True
     )
     size = _support(sampler)
-    if isinstance(size, int) and in_order and trainer.num_training_batches < len(loader):
-        size = min(
-            size,
-            int(trainer.num_training_batches)
-            * loader.batch_sampler.batch_size
-            * trainer.world_size,
-        )
+    if isinstance(size, int) and in_order and most_batches < len(loader):
+        return min(size, int(most_batches) * loader.batch_sampler.batch_size * ranks)
     return size
 
 
-def _own_sampler(sampler: Any) -> Any:
+def _users_sampler(sampler: Any) -> Any:
     """The user's sampler, from inside the wrapper that Lightning distributes it with."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 

@@ -1,21 +1,20 @@
 """How each kind of operation turns its output's gradient into one gradient per example.
 
 A rule sees both the operation's input and its output's gradient as *rows*: slices along the
-first dimension that each belong to one example. ``RULES`` lists the operations that have one.
-Any other operation takes one backward pass per example, which is slow and just as right.
+first dimension that each belong to one example. ``operations`` says which operations have one.
+Any other takes one backward pass per example, which is slow and gives the same gradients.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_marglik.curvature.graph import Saved
+from lightning_marglik.curvature.autograd.graph import Saved, result_shapes
 
 
 class Rule(ABC):
@@ -23,12 +22,15 @@ class Rule(ABC):
 
     Attributes:
         shape: The operand's shape.
+        output_shape: That of the operation's result.
     """
 
     def __init__(self, saved: Saved, slot: int) -> None:
-        self.node, self.saved = saved.node, saved
+        self.node = saved.node
+        self.saved = saved
         producer, result = self.node.next_functions[slot]
-        self.shape = tuple(producer._input_metadata[result].shape)
+        self.shape = result_shapes(producer)[result]
+        self.output_shape = result_shapes(self.node)[0]
 
     @abstractmethod
     def inputs(self) -> Tensor | None:
@@ -71,17 +73,38 @@ class Product(Rule):
 
 
 class Matmul(Product):
-    """``x @ weight``: Linear, attention's projections and the cells of an RNN."""
+    """``x @ weight`` or ``weight @ x``, or a stack of them: Linear, ``einsum``, an RNN's cells.
+
+    Args:
+        other: The name under which the operation saves ``x``.
+        is_left: Whether the weight comes first.
+    """
+
+    def __init__(self, saved: Saved, slot: int, *, other: str, is_left: bool = False) -> None:
+        super().__init__(saved, slot)
+        self.other = other
+        self.is_left = is_left
 
     def inputs(self) -> Tensor:
-        x = self.saved.mat1 if hasattr(self.saved, "mat1") else self.saved.self
-        return x[:, None, None]
+        return self._rows(getattr(self.saved, self.other))
 
     def rows(self, delta: Tensor) -> Tensor:
-        return _times(getattr(self.saved, "alpha", 1), delta)[:, None, None]
+        return self._rows(_times(getattr(self.saved, "alpha", 1), delta))
 
     def as_operand(self, matrices: Tensor) -> Tensor:
-        return matrices.squeeze(-3).mT
+        matrices = matrices if self.is_left else matrices.mT
+        return matrices.reshape(*matrices.shape[:-3], *self.shape)
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.mT if self.is_left else tensor
+        return tensor[:, None, None] if tensor.ndim == 2 else tensor.transpose(0, 1)[:, None]
+
+
+class VectorProduct(Matmul):
+    """``x @ weight`` for a vector of weights: a layer with one output."""
+
+    def rows(self, delta: Tensor) -> Tensor:
+        return super().rows(delta[:, None])
 
 
 class Convolution(Product):
@@ -96,7 +119,7 @@ class Convolution(Product):
         )
 
     def expanded_size(self) -> int:
-        outputs = math.prod(self.node._input_metadata[0].shape) // self.shape[0]
+        outputs = math.prod(self.output_shape) // self.shape[0]
         return outputs * self.saved.groups * math.prod(self.shape[1:])
 
     def rows(self, delta: Tensor) -> Tensor:
@@ -157,10 +180,10 @@ class Broadcast(Rule):
         factor: float = 1,
     ) -> None:
         super().__init__(saved, slot)
-        self.other, self.factor = other, factor
-        self.output_shape = tuple(self.node._input_metadata[0].shape)
-        spare = (1,) * (len(self.output_shape) - len(self.shape))
-        self.shared = [dim for dim, size in enumerate((*spare, *self.shape)) if size == 1]
+        self.other = other
+        self.factor = factor
+        leading = (1,) * (len(self.output_shape) - len(self.shape))
+        self.shared = [dim for dim, size in enumerate((*leading, *self.shape)) if size == 1]
 
     def inputs(self) -> Tensor | None:
         return self.other and self._rows(self.other(self.saved).expand(self.output_shape))
@@ -236,8 +259,10 @@ def _standardized(rows: Tensor, inverse_std: Tensor) -> Tensor:
     )
 
 
-def _row_normalized(saved: Saved) -> Tensor:
-    x, inverse_std = saved.input, saved.result2
+def row_normalized(saved: Saved) -> Tensor:
+    """What a LayerNorm's or a GroupNorm's gain multiplies."""
+    x = saved.input
+    inverse_std = saved.result2
     return _standardized(x.reshape(inverse_std.numel(), -1), inverse_std).reshape(x.shape)
 
 
@@ -246,7 +271,8 @@ def batch_norm_epsilon(saved: Saved) -> float:
     return saved.eps if hasattr(saved, "eps") else saved.epsilon
 
 
-def _batch_normalized(saved: Saved) -> Tensor:
+def batch_normalized(saved: Saved) -> Tensor:
+    """What a BatchNorm's gain multiplies."""
     statistics = saved.running_mean, saved.running_var
     if saved.training:
         statistics = None, None
@@ -255,30 +281,6 @@ def _batch_normalized(saved: Saved) -> Tensor:
     )
 
 
-def _convolution(saved: Saved, slot: int) -> Rule:
+def convolution(saved: Saved, slot: int) -> Rule:
+    """The rule for a convolution's kernel, in either direction."""
     return (TransposedConvolution if saved.transposed else Convolution)(saved, slot)
-
-
-RULES: dict[tuple[str, int], Callable[[Saved, int], Rule]] = {
-    ("AddmmBackward0", 0): lambda saved, slot: Broadcast(saved, slot, factor=saved.beta),
-    ("AddmmBackward0", 2): Matmul,
-    ("MmBackward0", 1): Matmul,
-    ("ConvolutionBackward0", 1): _convolution,
-    ("ConvolutionBackward0", 2): PerChannel,
-    ("EmbeddingBackward0", 0): Lookup,
-    ("NativeBatchNormBackward0", 1): partial(PerChannel, other=_batch_normalized),
-    ("NativeBatchNormBackward0", 2): PerChannel,
-    ("CudnnBatchNormBackward0", 1): partial(PerChannel, other=_batch_normalized),
-    ("CudnnBatchNormBackward0", 2): PerChannel,
-    ("NativeGroupNormBackward0", 1): partial(PerChannel, other=_row_normalized),
-    ("NativeGroupNormBackward0", 2): PerChannel,
-    ("NativeLayerNormBackward0", 1): partial(Broadcast, other=_row_normalized),
-    ("NativeLayerNormBackward0", 2): Broadcast,
-    ("AddBackward0", 0): Broadcast,
-    ("AddBackward0", 1): lambda saved, slot: Broadcast(saved, slot, factor=saved.alpha),
-    ("MulBackward0", 0): partial(Broadcast, other=lambda saved: saved.other),
-    ("MulBackward0", 1): partial(Broadcast, other=lambda saved: saved.self),
-    ("PreluKernelBackward0", 1): partial(Broadcast, other=lambda saved: saved.self.clamp(max=0)),
-    ("ExpandBackward0", 0): Broadcast,
-}
-"""The rule for an operation's name and the operand's place among its inputs."""

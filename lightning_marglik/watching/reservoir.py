@@ -4,7 +4,6 @@ import math
 import random
 from typing import Any
 
-from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import (
@@ -12,7 +11,7 @@ from torch.utils.data import (
     DistributedSampler,
 )
 
-from lightning_marglik.batches import examples_in
+from lightning_marglik.batches import examples_in, snapshot
 
 
 class Reservoir:
@@ -23,23 +22,27 @@ class Reservoir:
 
     Attributes:
         capacity: The most batches to keep.
+        n_examples: How many examples that is, over all ranks.
     """
 
-    def __init__(self, trainer: Trainer, seed: int) -> None:
-        self.capacity = math.inf
-        self._trainer, self._seed = trainer, seed
+    def __init__(self, seed: int, most_examples: int | None, n_data: int, per_batch: int) -> None:
+        self._seed = seed
         self._kept: dict[int, tuple[float, Any]] = {}
+        self.capacity = math.inf
+        if most_examples is not None:
+            whole = math.ceil(n_data / per_batch) if n_data <= most_examples else 0
+            self.capacity = max(1, most_examples // per_batch, whole)
+        self.n_examples = int(min(n_data, self.capacity * per_batch))
 
-    def offer(self, batch: Any, index: int) -> None:
+    def offer(self, batch: Any, epoch: int, index: int, loader: Any) -> None:
         """Keep a copy of the batch if its lot is among the lowest."""
-        trainer = self._trainer
-        lot = random.Random(f"{self._seed} {trainer.current_epoch} {index}").random()
+        lot = random.Random(f"{self._seed} {epoch} {index}").random()
         if len(self._kept) >= self.capacity and index not in self._kept:
             worst = max(self._kept, key=lambda kept: self._kept[kept][0])
             if lot > self._kept[worst][0]:
                 return
             del self._kept[worst]
-        self._kept[index] = lot, _without_padding(snapshot(batch), index, trainer.train_dataloader)
+        self._kept[index] = lot, _without_padding(snapshot(batch), index, loader)
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -53,22 +56,15 @@ class Reservoir:
         self._kept.clear()
 
 
-def snapshot(batch: Any) -> Any:
-    """A copy that later changes to ``batch`` do not reach."""
-    return apply_to_collection(
-        batch, Tensor, lambda t: t.detach().to("cpu", copy=True), allow_frozen=True
-    )
-
-
 def _without_padding(batch: Any, index: int, loader: Any) -> Any:
     """Drop the repeated example that evens out the ranks, so that it is not counted twice."""
     batches = getattr(loader, "batch_sampler", None)
     if type(batches) is not BatchSampler or not isinstance(batches.sampler, DistributedSampler):
         return batch
     sampler = batches.sampler
-    own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    real = own - index * batches.batch_size
-    if own >= len(sampler) or real >= batches.batch_size:
+    share = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    real = share - index * batches.batch_size
+    if share >= len(sampler) or real >= batches.batch_size:
         return batch
     if real == 0:
         return None

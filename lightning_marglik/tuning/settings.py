@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.estimators.probing import require_positive
 from lightning_marglik.likelihoods import Likelihood, as_likelihood
 from lightning_marglik.priors import PRIORS, Grouping, Patterns, unknown_prior
@@ -31,6 +31,16 @@ class Settings:
     check_loss: bool
     temperature: float
     seed: int
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether training's own weight decay is left alone."""
+        return self.prior == "fixed"
+
+    @property
+    def chooses_estimator(self) -> bool:
+        """Whether the estimator is the tuner's choice. One that the user chose is not corrected."""
+        return isinstance(self.estimator, Auto)
 
     def __post_init__(self) -> None:
         if self.likelihood is not None:

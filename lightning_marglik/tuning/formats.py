@@ -15,6 +15,9 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
             f"The checkpoint's tuner state has format {version}, and this version reads up to "
             f"{FORMAT}. Upgrade lightning_marglik."
         )
-    if version == 1:  # It knew one way to decay: the whole prior, which stays until an update.
-        state = state | {"format": 2, "run": state["run"] | {"decay": {"is_whole": True}}}
+    if version == 1:
+        # It knew one way to decay, the whole prior, which stays until an update. Its calibration
+        # does not say which estimate it was measured against, so that update measures it again.
+        run = state["run"] | {"decay": {"is_whole": True}, "calibration": {}}
+        state = state | {"format": 2, "run": run}
     return state

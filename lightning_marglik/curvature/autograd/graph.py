@@ -102,6 +102,16 @@ class Graph:
         return distance
 
 
+def result_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shape of each of an operation's results."""
+    return [tuple(result.shape) for result in node._input_metadata]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises whenever ``tensor`` is changed in place."""
+    return tensor._version
+
+
 def storages(tensors: Iterable[Tensor]) -> dict[int, int]:
     """The bytes behind the dense ones of ``tensors``, by address. Views count once."""
     dense = (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided)

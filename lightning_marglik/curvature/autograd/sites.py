@@ -1,5 +1,6 @@
 """Find the operations at which each weight meets the examples."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from lightning_marglik.curvature.graph import Consumer, Graph, read_saved
-from lightning_marglik.curvature.ownership import Ownership, measure, sketch
-from lightning_marglik.curvature.rules import RULES, Broadcast, Matmul, Rule
-from lightning_marglik.likelihoods.base import widened
+from lightning_marglik.curvature.autograd.graph import Consumer, Graph, read_saved, result_shapes
+from lightning_marglik.curvature.autograd.operations import TRANSPOSE, operation, rearranges
+from lightning_marglik.curvature.autograd.ownership import Ownership, measure, sketch
+from lightning_marglik.curvature.autograd.rules import Broadcast, Matmul, Product, Rule
+from lightning_marglik.likelihoods.base import at_least_float32
 
 Path = tuple[tuple[Any, int], ...]
 """Operations between a weight and a site, each with the result that leads on."""
@@ -21,29 +23,46 @@ Path = tuple[tuple[Any, int], ...]
 _ALL = slice(None)
 _PART = 2**21
 
-# Operations that only prepare a weight, and whose backward can run on a stack of gradients.
-_PREPARATIONS = {
-    f"{name}Backward0"
-    for name in (
-        *("T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Clone", "Unsqueeze"),
-        *("Slice", "Select", "Split", "SplitWithSizes", "Expand", "Repeat", "Embedding", "Exp"),
-    )
-}
-
 
 @dataclass(eq=False)
 class Site:
-    """One use of a weight, on rows that each belong to one example."""
+    """One use of a weight, on rows that each belong to one example.
+
+    Attributes:
+        rule: Of the operation at which the weight meets them.
+        path: The operations that prepare the weight for it.
+        ownership: Which rows are whose.
+        onward: For a product, the rearrangements of its result and then the sum that takes them,
+            if that is all that happens to it.
+    """
 
     rule: Rule
     path: Path
     ownership: Ownership
+    onward: tuple[Node, ...] = ()
     _kept: Tensor | None = None
 
     @cached_property
     def is_direct(self) -> bool:
-        """Whether the operand is the whole weight, at most transposed."""
-        return all(node.name() == "TBackward0" for node, _ in self.path)
+        """Whether the operand is the whole weight, at most rearranged."""
+        return all(rearranges(node) for node, _ in self.path)
+
+    @property
+    def is_as_in_linear(self) -> bool:
+        """Whether the weight is ``(outputs, inputs)``, and used as ``F.linear`` would."""
+        is_right = isinstance(self.rule, Matmul) and not self.rule.is_left
+        return is_right and [node.name() for node, _ in self.path] == [TRANSPOSE]
+
+    def sides(self) -> tuple[int, int, int]:
+        """A product's groups, and the outputs and the inputs of each."""
+        groups, inputs = self.inputs(slice(1)).shape[-2:]
+        return groups, math.prod(self.rule.shape) // (groups * inputs), inputs
+
+    def order(self) -> Tensor:
+        """For each element of a product's weight, its place in ``(groups, outputs, inputs)``."""
+        assert isinstance(self.rule, Product)
+        places = torch.arange(math.prod(self.rule.shape), dtype=torch.float64)
+        return self.to_weight(self.rule.as_operand(places.view(1, *self.sides()))).flatten().long()
 
     def inputs(self, examples: slice = _ALL) -> Any:
         """What the weight is combined with, as ``(examples, rows, ...)``. Kept if it is small."""
@@ -52,7 +71,9 @@ class Site:
         if (rows := self.rule.inputs()) is None:
             return None
         inputs = self.ownership.sort(rows)[examples]
-        inputs = self.rule.expand(widened(inputs) if inputs.is_floating_point() else inputs)
+        inputs = self.rule.expand(
+            at_least_float32(inputs) if inputs.is_floating_point() else inputs
+        )
         if len(inputs) == self.ownership.examples and inputs.numel() <= _PART:
             self._kept = inputs
         return inputs
@@ -70,7 +91,8 @@ class Site:
     @cached_property
     def is_summable(self) -> bool:
         """Whether :meth:`Broadcast.summed` gives each example's gradient."""
-        rule, ownership = self.rule, self.ownership
+        rule = self.rule
+        ownership = self.ownership
         in_order = ownership.index is None and not ownership.interleaved
         return (
             isinstance(rule, Broadcast)
@@ -86,15 +108,16 @@ class Site:
         return gradients
 
 
-def lone(sites: list[Site] | None) -> Site | None:
+def only_site(sites: list[Site] | None) -> Site | None:
     """A weight's site, if it is used once and whole."""
     return sites[0] if sites and len(sites) == 1 and sites[0].is_direct else None
 
 
 def plain_linear(sites: list[Site] | None) -> Site | None:
-    """A weight's site, if it is a matrix that meets each example once."""
-    site = lone(sites)
-    return site if site and isinstance(site.rule, Matmul) and site.inputs().shape[1] == 1 else None
+    """A weight's site, if it is one matrix that meets each example once."""
+    site = only_site(sites)
+    is_matrix = site and isinstance(site.rule, Matmul) and site.inputs().shape[1:4] == (1, 1, 1)
+    return site if is_matrix else None
 
 
 class SiteFinder:
@@ -114,13 +137,13 @@ class SiteFinder:
         uses = {name: graph.uses(weight) for name, weight in weights.items() if weight in graph}
         operands = [pair for consumers in uses.values() for pair in _reachable(graph, consumers)]
         saved = read_saved(node for node, _ in operands)
-        rules = {(n, slot): RULES[n.name(), slot](saved[n], slot) for n, slot in operands}
+        rules = {(n, slot): operation(n).rules[slot](saved[n], slot) for n, slot in operands}
         owners = dict(zip(rules, self._ownership(output, list(rules.values())), strict=True))
         owned = {key: (rules[key], owner) for key, owner in owners.items() if owner}
-        return {name: _follow(graph, owned, own, ()) or None for name, own in uses.items()}
+        return {name: _follow(graph, owned, first, ()) or None for name, first in uses.items()}
 
     def _ownership(self, output: Tensor, rules: list[Rule]) -> list[Ownership | None]:
-        key = (output.shape, *((r.node.name(), *r.node._input_metadata[0].shape) for r in rules))
+        key = (output.shape, *((r.node.name(), r.shape, *r.output_shape) for r in rules))
         if key in self._known or not rules:
             return self._known.get(key, [])
         probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
@@ -151,7 +174,7 @@ def sweep(
     readings: dict[int, Tensor] = {}
 
     def note(index: int, deltas: tuple[Tensor, ...]) -> None:
-        readings[index] = readers[index][1](widened(deltas[0]))
+        readings[index] = readers[index][1](at_least_float32(deltas[0]))
 
     with ExitStack() as hooks:
         for index, (node, _) in enumerate(readers):
@@ -181,8 +204,9 @@ def _follow(
         route = (*path[:-1], (path[-1][0], result)) if path else ()
         if (node, slot) in owned:
             rule, ownership = owned[node, slot]
-            sites.append(Site(rule, route, ownership))
-        elif node.name() in _PREPARATIONS and (
+            onward = _onward(graph, node) if isinstance(rule, Product) else ()
+            sites.append(Site(rule, route, ownership, onward))
+        elif operation(node).prepares and (
             further := _follow(graph, owned, graph.consumers[node], (*route, (node, 0)))
         ):
             sites += further
@@ -191,21 +215,30 @@ def _follow(
     return sites
 
 
+def _onward(graph: Graph, node: Node) -> tuple[Node, ...]:
+    steps: list[Node] = []
+    while len(consumers := graph.consumers[node]) == 1:
+        steps.append(node := consumers[0][0])
+        if not rearranges(node):
+            return tuple(steps) if operation(node).adds else ()
+    return ()
+
+
 def _reachable(graph: Graph, consumers: list[Consumer]) -> Iterator[tuple[Node, int]]:
     """The operands with a rule that a weight reaches through preparations alone."""
     for node, slot, _ in consumers:
-        if (node.name(), slot) in RULES:
+        if slot in operation(node).rules:
             yield node, slot
-        if node.name() in _PREPARATIONS:
+        if operation(node).prepares:
             yield from _reachable(graph, graph.consumers[node])
 
 
 def _stacked_backward(node: Any, result: int, gradients: Tensor) -> Tensor:
-    if node.name() == "TBackward0":
+    if node.name() == TRANSPOSE:
         return gradients.mT if gradients.ndim == 3 else gradients
 
     def backward(gradient: Tensor) -> Tensor:
-        results = range(len(node._input_metadata))
+        results = range(len(result_shapes(node)))
         return node(*(gradient if i == result else None for i in results)).to_dense()
 
     return torch.stack([backward(gradient) for gradient in gradients])

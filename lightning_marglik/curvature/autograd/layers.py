@@ -1,0 +1,75 @@
+"""Recognise a layer, a matrix and its bias, by what it computes and not by how it is spelled."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from lightning_marglik.curvature.autograd.rules import Broadcast, Lookup, Product
+from lightning_marglik.curvature.autograd.sites import Site
+
+
+class Layer(NamedTuple):
+    """A weight matrix, or one for each group of channels, and the bias that extends its input.
+
+    Attributes:
+        sides: Of its Kronecker factors: the inputs with the bias, and the outputs. An embedding
+            has only the second, because its inputs' factor is diagonal.
+    """
+
+    bias: str | None
+    groups: int
+    sides: tuple[int, ...]
+
+
+def find_layers(sites: Mapping[str, list[Site] | None]) -> dict[str, Layer]:
+    """The weights all of whose uses are the same product with the whole of it."""
+    whole = {name: uses for name, uses in sites.items() if uses and all(s.is_direct for s in uses)}
+    added_at = {
+        frozenset(site.rule.node for site in uses): name
+        for name, uses in whole.items()
+        if all(_is_added(site) for site in uses)
+    }
+    layers = {}
+    for name, uses in whole.items():
+        if all(isinstance(site.rule, Lookup) and not site.path for site in uses):
+            layers[name] = Layer(None, 1, (uses[0].rule.shape[1],))
+        elif all(isinstance(site.rule, Product) for site in uses) and _are_alike(uses):
+            groups, outputs, inputs = uses[0].sides()
+            fused = frozenset(site.rule.node for site in uses)
+            following = frozenset((site.onward or [site.rule.node])[-1] for site in uses)
+            bias = added_at.get(fused) or added_at.get(following)
+            if bias and not _is_for_each_output(whole[bias], uses[0]):
+                bias = None
+            layers[name] = Layer(bias, groups, (inputs + bool(bias), outputs))
+    return layers
+
+
+def _is_added(site: Site) -> bool:
+    return isinstance(site.rule, Broadcast) and not site.rule.other and site.rule.factor == 1
+
+
+def _are_alike(uses: list[Site]) -> bool:
+    """Whether the weight's elements have the same roles in each. A tied decoder swaps them."""
+    if len(uses) == 1 or all(site.is_as_in_linear for site in uses):
+        return True
+    sides = uses[0].sides()
+    order = uses[0].order()
+    return all(site.sides() == sides and site.order().equal(order) for site in uses[1:])
+
+
+def _is_for_each_output(bias: list[Site], product: Site) -> bool:
+    """Whether each of the product's outputs gets one element of ``bias``, at every position."""
+    groups, outputs, _ = product.sides()
+    size = math.prod(bias[0].rule.shape)
+    if size != groups * outputs:
+        return False
+    adding = next(s.rule for s in bias if s.rule.node in (product.rule.node, *product.onward))
+    if adding.node is product.rule.node:
+        return True
+    marks = torch.arange(float(size)).view(adding.shape).expand(adding.output_shape)
+    for node in reversed(product.onward[:-1]):
+        marks = node(marks)  # type: ignore[operator]
+    marks = product.rule.rows(marks).flatten(0, 1)
+    return bool((marks == marks[:1]).all()) and len(marks[0].unique()) == size

@@ -1,0 +1,213 @@
+"""Measuring: from a model, a sample of batches and a prior to the evidence.
+
+The tuner, ``log_evidence`` and the posterior all come through here. What is reported is the
+estimator's own best value. Every lean toward more or less decay belongs in ``tuning/rules.py``.
+"""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.batches import tensors_in
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.curvature.autograd.graph import Graph
+from lightning_marglik.curvature.autograd.scale import scale_free
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.survey import Survey
+from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.estimators import LogDet, LogDetEstimator
+from lightning_marglik.evidence import Evidence
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import Patterns, Precision, Prior, layer_of, matching
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The evidence on one sample, and the parts of it that a decision needs.
+
+    Attributes:
+        evidence: The summary for users.
+        log_det: The estimator's result, scaled to the whole data set.
+        survey: The sample's size, and the weights that it used.
+        squares: ``‖θ - mean‖²`` for each of those weights.
+        values: The declared hyperparameters at which it was taken.
+        fit_gradient: The log likelihood's gradient in them, with some at other values. It works
+            for as long as the curvature that was measured is open.
+    """
+
+    evidence: Evidence
+    log_det: LogDet
+    survey: Survey
+    squares: dict[str, Tensor]
+    values: dict[str, Tensor]
+    fit_gradient: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class Laplace:
+    """The Laplace approximation for one model, over the weights of a subset.
+
+    Args:
+        objective: The model, and how to turn its batches into terms.
+        subset: ``"all"``, ``"last_layer"``, or parameter-name patterns.
+        trainable: The weights among which to look for the last layer.
+        sample: Its first batch shows which layer that is.
+
+    Attributes:
+        subset: The names of the weights in the subset, frozen ones included.
+    """
+
+    def __init__(
+        self, objective: Objective, subset: Patterns, trainable: Collection[str], sample: Sample
+    ) -> None:
+        self.objective = objective
+        self.subset = list(objective.parameters)
+        self._choices: dict[Hashable, LogDetEstimator] = {}
+        if subset == "last_layer":
+            with self.open(replace(sample, batches=sample.batches[:1]), trainable) as curvature:
+                layers = set().union(*sample.ranks.gather(_last_layers(curvature)))
+            self.subset = [name for name in self.subset if _module_of(name) in layers]
+        elif subset != "all":
+            self.subset = matching(self.subset, subset)
+
+    @contextmanager
+    def open(self, sample: Sample, names: Collection[str]) -> Iterator[Curvature]:
+        """The curvature in those of ``names`` that are in the subset. It leaves no trace."""
+        chosen = [name for name in self.subset if name in names]
+        with guarded(self.objective, chosen, sample.ranks) as weights:
+            yield Curvature(self.objective, weights, sample)
+
+    def choose(self, curvature: Curvature, estimator: LogDetEstimator) -> LogDetEstimator:
+        """The estimator that does the work. Planning takes passes, so it is done once per size."""
+        batches = curvature.sample.batches
+        numbers = sum(tensor.numel() for tensor in tensors_in(batches))
+        shares = curvature.ranks.gather((len(batches), numbers.bit_length()))
+        problem = (id(estimator), *curvature.weights, *shares, curvature.sample.n_data)
+        if problem not in self._choices:
+            self._choices[problem] = estimator.prepare(curvature).estimator
+        return self._choices[problem]
+
+    def measure(
+        self, curvature: Curvature, prior: Prior, estimator: LogDetEstimator
+    ) -> Measurement:
+        """Estimate the evidence."""
+        estimator = self.choose(curvature, estimator)
+        log_det, scaling = _log_det(curvature, prior.precision, estimator)
+        survey = curvature.survey()
+        squares = {name: x.square().sum() for name, x in prior.offsets(curvature.weights).items()}
+        precision = prior.precision.values
+        norms = prior.precision.per_group(squares)
+        value = survey.log_likelihood - (precision @ norms + log_det.value).item() / 2
+
+        groups = prior.groups(curvature.weights)
+        prior_slopes = (log_det.effective_parameters / precision - norms) / 2
+        gradient = {name: prior_slopes[index] for name, index in groups.items()}
+        gradient |= curvature.fit_gradient({})
+        gradient |= {name: gradient.get(name, 0) - g / 2 for name, g in log_det.gradient.items()}
+        sums = torch.stack([slope.sum() for slope in gradient.values()])
+        if not (math.isfinite(value) and sums.isfinite().all()):
+            raise NonFiniteError("The evidence or its gradient is not finite.")
+
+        counts = log_det.effective_parameters.tolist()
+        # `Exact`, `SLQ` and `Chebyshev` aim at one number. Each other estimator has its own.
+        aim = f"exact {estimator.curvature}" if estimator.sees_rank else estimator.name
+        evidence = Evidence(
+            value=value,
+            log_likelihood=survey.log_likelihood,
+            log_det=log_det.value,
+            effective_parameters=sum(counts),
+            stderr=log_det.stderr,
+            effective_parameters_stderr=log_det.effective_parameters_stderr,
+            by_group={name: counts[index] for name, index in groups.items()},
+            gradient=gradient,
+            n_data=survey.n_data,
+            n_examples=survey.n_examples,
+            n_weights=curvature.n_weights,
+            scaling=scaling,
+            estimator=estimator.name,
+            quantity=f"{aim}, temperature {self.objective.temperature:g}",
+            products=log_det.products,
+            converged=log_det.converged,
+            negative_eigenvalues=log_det.negative_eigenvalues,
+            is_upper_estimate=estimator.errs_high,
+            fallbacks=log_det.fallbacks,
+        )
+        values = {name: leaf.clone() for name, leaf in curvature.hyperparameters.items()}
+        return Measurement(evidence, log_det, survey, squares, values, curvature.fit_gradient)
+
+    def scale_free_layers(self, sample: Sample) -> list[list[str]]:
+        """The subset's layers that feed a normalisation, frozen ones included."""
+        floats = [name for name, p in self.objective.parameters.items() if p.is_floating_point()]
+        with self.open(sample, floats) as curvature:
+            batches = curvature.first_batch("ggn")
+            layers = [x for batch in batches for x in scale_free(batch.term.output, batch.sites)]
+            return list({x[0]: x for rank in sample.ranks.gather(layers) for x in rank}.values())
+
+
+def _last_layers(curvature: Curvature) -> set[str]:
+    """For each term, the layer whose matrix is applied last. Declaration order does not matter."""
+    layers = set()
+    for batch in curvature.roots("ggn", first_only=True):
+        graph = Graph([batch.term.output])
+        distance = graph.distances()
+        ranked = [
+            (weight.ndim < 2, distance[node], name)
+            for name, weight in batch.weights.items()
+            for node, _, _ in graph.uses(weight)
+        ]
+        if ranked:
+            layers.add(_module_of(min(ranked)[-1]))
+    return layers
+
+
+def _module_of(name: str) -> str:
+    return layer_of(name) if "." in name else ""
+
+
+def _log_det(
+    curvature: Curvature, precision: Precision, estimator: LogDetEstimator
+) -> tuple[LogDet, str | None]:
+    noise = _sole_noise(curvature) if estimator.curvature != "empirical_fisher" else None
+    if noise is None:
+        return _scaled_up(curvature, precision, estimator)
+    # G is proportional to 1 / σ², which spares the pass for the gradient.
+    result, scaling = _scaled_up(curvature.without_hyperparameters(), precision, estimator)
+    slope = -2 * result.effective_parameters.sum() / curvature.hyperparameters[noise].detach()
+    return replace(result, gradient={noise: slope}), scaling
+
+
+def _sole_noise(curvature: Curvature) -> str | None:
+    """The name of the only hyperparameter, if it is one noise level that all terms share."""
+    declared = curvature.objective.hyperparameters
+    if len(declared) != 1 or curvature.survey().inner:
+        return None
+    ((name, noise),) = declared.items()
+    likelihoods = [term.likelihood for terms in curvature.survey().terms for term in terms]
+    is_shared = all(type(each) is Gaussian and each.noise is noise for each in likelihoods)
+    return name if all(curvature.ranks.gather(is_shared)) and noise.value.numel() == 1 else None
+
+
+def _scaled_up(
+    curvature: Curvature, precision: Precision, estimator: LogDetEstimator
+) -> tuple[LogDet, str | None]:
+    """Let a sample stand for the data set, and say what was scaled.
+
+    Scaling ``G`` is right once the sample has found every direction that matters, and too low
+    before. Scaling the sample's own log determinant is right while each example adds new
+    directions, and too high after.
+    """
+    result = estimator.estimate(curvature, precision)
+    survey = curvature.survey()
+    if survey.n_examples >= survey.n_data:
+        return result, None
+    growth = survey.n_data / survey.n_examples
+    observations = survey.n_observations / growth
+    saturated = curvature.ranks.agree(result.effective_parameters.sum().item() > observations / 2)
+    if not (estimator.sees_rank and saturated and growth > 1.1):
+        return result, "curvature"
+    unscaled = estimator.estimate(curvature, replace(precision, values=precision.values * growth))
+    return replace(unscaled.times(growth), products=unscaled.products + result.products), "log_det"

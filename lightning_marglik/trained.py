@@ -1,0 +1,143 @@
+"""Measuring a trained model on all its data, with no Trainer."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_marglik.batches import examples_in, snapshot, transferred
+from lightning_marglik.cross_validation import bytes_per_fold, cross_validated
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.errors import MarglikError, SetupError
+from lightning_marglik.estimators import Auto, LogDetEstimator
+from lightning_marglik.evidence import Evidence
+from lightning_marglik.hyperparameters import declared
+from lightning_marglik.laplace import Laplace
+from lightning_marglik.likelihoods import Likelihood
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import Grouping, Patterns, Prior, group_labels, layer_of
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.state import State
+from lightning_marglik.watching.size import distinct_examples
+
+
+@torch.inference_mode(False)
+def log_evidence(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    likelihood: str | Likelihood | None = None,
+    prior_precision: float | Tensor | Mapping[str, float | Tensor] = 1.0,
+    estimator: LogDetEstimator | None = None,
+    subset: Patterns = "all",
+    prior: Grouping | None = None,
+    n_data: int | None = None,
+    temperature: float = 1.0,
+    seed: int = 0,
+    cross_validate: bool = False,
+) -> Evidence:
+    """Estimate the log evidence of ``model`` at its present weights, without a Trainer.
+
+    Args:
+        model: Any module. It may define ``marglik_step``. It is left as it was.
+        batches: All of them are read once, and held for the passes that follow.
+        likelihood: A name, a ``Likelihood``, or ``None`` for the model's only one.
+        prior_precision: One value, or one for each group by name, as in ``tuner.hyperparameters``.
+        estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
+        subset: ``"all"``, ``"last_layer"``, or parameter-name patterns.
+        prior: The groups. By default one, or one per layer if ``prior_precision`` names layers.
+        n_data: The size of the data set, if ``batches`` are only a sample of it.
+        temperature: The log likelihood is divided by it.
+        seed: For probes and the sampled Fisher.
+        cross_validate: Also find ``Evidence.cross_validated``, at about 300 epochs' cost.
+
+    Example:
+        >>> model = nn.Linear(2, 3)
+        >>> batch = torch.randn(10, 2), torch.randint(3, (10,))
+        >>> evidence = log_evidence(model, [batch], likelihood="categorical")
+        >>> evidence.value < evidence.log_likelihood < 0
+        True
+    """
+    objective = Objective(model, likelihood, temperature)
+    sample = Sample(list(batches), Ranks(objective.device), n_data, seed)
+    trainable = [name for name, p in objective.parameters.items() if p.requires_grad]
+    laplace = Laplace(objective, subset, trainable, sample)
+    by_layer = isinstance(prior_precision, Mapping) and "prior_precision" not in prior_precision
+    names = [name for name in laplace.subset if name in trainable]
+    labels = group_labels(names, prior or ("layerwise" if by_layer else "scalar"))
+    with laplace.open(sample, names) as curvature:
+        gaussian = Prior.over(labels, objective.device).at(prior_precision, curvature.weights)
+        return assess(laplace, curvature, gaussian, estimator, cross_validate)
+
+
+def assess(
+    laplace: Laplace,
+    curvature: Curvature,
+    prior: Prior,
+    estimator: LogDetEstimator | None,
+    cross_validate: bool | None,
+) -> Evidence:
+    """A trained model's evidence.
+
+    With no word on ``estimator`` or ``cross_validate``, it is cross-validated if it can be.
+    """
+    chosen = estimator or Auto(precise=True)
+    evidence = laplace.measure(curvature, prior, chosen).evidence
+    if cross_validate or (cross_validate is None and estimator is None):
+        # A ValueError is a likelihood's answer to outputs that have left its domain.
+        with nullcontext() if cross_validate else suppress(MarglikError, ValueError):
+            chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False`")
+            value, stderr = cross_validated(curvature, prior.precision, chosen.max_memory)
+            return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
+    return evidence
+
+
+@contextmanager
+def at_tuned_values(
+    model: nn.Module,
+    loader: Iterable[Any],
+    settings: Settings,
+    saved: dict[str, Any],
+    subset: Patterns | None,
+) -> Iterator[tuple[Laplace, Curvature, Prior]]:
+    """Open the curvature over all of ``loader``, with the prior in a tuner's ``saved`` state."""
+    if not saved:
+        raise SetupError(
+            "The tuner has not been fitted in this process. Run `trainer.fit`, or give it its "
+            "state from a checkpoint with `load_state_dict`."
+        )
+    objective = Objective(model, settings.likelihood, settings.temperature)
+    state = State.loaded(saved, objective.device)
+    if missing := [name for name in state.covered if name not in objective.parameters]:
+        raise SetupError(f"This is not the model that was tuned: it lacks {missing}.")
+    held = declared(model).values()  # The model's own values go with its weights.
+    objective.assign(
+        {n: state.values[n] for n, h in objective.hyperparameters.items() if h not in held}
+    )
+
+    batches = [snapshot(transferred(batch, model, objective.device)) for batch in loader]
+    size = settings.n_data or distinct_examples(loader)
+    if isinstance(size, str):
+        size = sum(examples_in(batch) or 0 for batch in batches)
+    sample = Sample(batches, Ranks(objective.device), max(size, state.n_data), settings.seed)
+    laplace = Laplace(objective, subset or "all", state.covered, sample)
+    with laplace.open(sample, state.covered) as curvature:
+        yield laplace, curvature, _by_layer(state.prior, list(curvature.weights))
+
+
+def _by_layer(prior: Prior, names: list[str]) -> Prior:
+    """The same prior with a group for each layer, so that results can be read layer by layer."""
+    layers: dict[str, list[str]] = {}
+    for name in names:
+        layers.setdefault(layer_of(name), []).append(name)
+    labels = {
+        name: layer if prior.precision.is_shared(*members) else name
+        for layer, members in layers.items()
+        for name in members
+    }
+    regrouped = replace(Prior.over(labels, prior.precision.values.device), mean=prior.mean)
+    return regrouped.at({labels[name]: prior.precision[name] for name in names}, names)

@@ -1,0 +1,133 @@
+"""Gradient steps on the evidence, for the values that have no fixed point."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_marglik.errors import NonFiniteError, SetupError
+from lightning_marglik.estimators import LogDet
+from lightning_marglik.hyperparameters import Hyperparameter
+from lightning_marglik.laplace import Measurement
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.objective import Objective
+from lightning_marglik.tuning.rules import MOST_FACTOR
+from lightning_marglik.tuning.settings import Settings
+
+PRIOR = "prior_precision"
+
+
+class HyperOptimizer:
+    """Climbs the exact log likelihood, minus a log determinant that is linear in the leaves.
+
+    So one curvature pass pays for all its steps. Its optimum in a precision or a noise level is
+    MacKay's fixed point. It keeps nothing between updates: :meth:`step` is given its state.
+
+    Attributes:
+        left_out: The bounds of each noise that goes straight to its fixed point instead.
+    """
+
+    def __init__(self, objective: Objective, precision: Tensor, settings: Settings) -> None:
+        self._settings = settings
+        declared = objective.hyperparameters
+        likelihoods = [*objective.model.modules(), objective.likelihood]
+        noises = [x.noise for x in likelihoods if isinstance(x, Gaussian) and settings.fixed_point]
+        self.left_out = {n: h.bounds for n, h in declared.items() if any(h is x for x in noises)}
+        self._stepped = {name: h for name, h in declared.items() if name not in self.left_out}
+        if not settings.fixed_point:
+            self._stepped[PRIOR] = Hyperparameter(precision, positive=True)
+        self._leaves = {
+            name: h.to_leaf(h.value).clone().requires_grad_() for name, h in self._stepped.items()
+        }
+        self._parts: dict[str, Any] = {}
+        if self._leaves:
+            configure = getattr(objective.model, "configure_hyper_optimizer", self._default)
+            self._parts = _optimizer_and_scheduler(configure(list(self._leaves.values())))
+        self._first_state = self._state()
+
+    def step(
+        self,
+        state: Mapping[str, Any],
+        present: Mapping[str, Tensor],
+        measurement: Measurement,
+        log_det: LogDet,
+        norms: Tensor,
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """One update's steps from the ``present`` values: the new values, and the new state."""
+        if not self._leaves:
+            return {}, {}
+        for name, part in self._parts.items():
+            part.load_state_dict(copy.deepcopy(state.get(name, self._first_state[name])))
+        evidence = measurement.evidence
+        costs = log_det.gradient | {PRIOR: -log_det.effective_parameters / present[PRIOR]}
+        values = {name: present[name] for name in self._stepped}
+        limits = {name: _limits(h, present[name]) for name, h in self._stepped.items()}
+        for name, h in self._stepped.items():
+            self._leaves[name].copy_(h.to_leaf(present[name]))
+
+        for _ in range(self._settings.hyper_steps):
+            declared = {name: value for name, value in values.items() if name != PRIOR}
+            fits = measurement.fit_gradient(declared) | {PRIOR: -norms / 2}
+            for name, h in self._stepped.items():
+                now, then = (values[name], present[name]) if h.positive else (1, 1)
+                slope = fits.get(name, 0) * now - costs.get(name, 0) * then / 2
+                self._leaves[name].grad = torch.zeros_like(values[name]) - slope / evidence.n_data
+            if clip := self._settings.gradient_clip_val:
+                torch.nn.utils.clip_grad_norm_(self._leaves.values(), clip)
+            self._parts["optimizer"].step()
+            for name, h in self._stepped.items():
+                values[name] = h.from_leaf(self._leaves[name].clamp_(*limits[name])).clone()
+        if not all(value.isfinite().all() for value in values.values()):
+            raise NonFiniteError("The hyper-optimizer reached a value that is not finite.")
+
+        if isinstance(scheduler := self._parts.get("scheduler"), ReduceLROnPlateau):
+            sign = 1 if scheduler.mode == "max" else -1
+            scheduler.step(sign * evidence.value / evidence.n_data)
+        elif scheduler:
+            scheduler.step()
+        return values, self._state()
+
+    def _state(self) -> dict[str, Any]:
+        return copy.deepcopy({name: part.state_dict() for name, part in self._parts.items()})
+
+    def _default(self, leaves: list[Tensor]) -> Optimizer:
+        pairs = zip(leaves, self._stepped.values(), strict=True)
+        return torch.optim.Adam({"params": [x], "lr": _reach(h, h.value) / 50} for x, h in pairs)
+
+
+def _reach(hyperparameter: Hyperparameter, value: Tensor) -> float:
+    """How far one update may move a leaf."""
+    if hyperparameter.positive:
+        return math.log(MOST_FACTOR)
+    low, high = hyperparameter.bounds
+    return (high - low if math.isfinite(high - low) else max(1, value.abs().max().item())) / 4
+
+
+def _limits(hyperparameter: Hyperparameter, value: Tensor) -> tuple[Tensor, Tensor]:
+    leaf = hyperparameter.to_leaf(value)
+    reach = _reach(hyperparameter, value)
+    low, high = hyperparameter.bounds
+    return (leaf - reach).clamp(min=low), (leaf + reach).clamp(max=high)
+
+
+def _optimizer_and_scheduler(made: Any) -> dict[str, Any]:
+    """Accept the forms that ``configure_optimizers`` may return, for one optimizer."""
+
+    def flatten(item: Any) -> list[Any]:
+        children = item.values() if isinstance(item, Mapping) else item
+        nested = isinstance(item, Mapping | list | tuple)
+        return [leaf for child in children for leaf in flatten(child)] if nested else [item]
+
+    optimizers = [item for item in flatten(made) if isinstance(item, Optimizer)]
+    schedulers = [item for item in flatten(made) if isinstance(item, LRScheduler)]
+    if len(optimizers) != 1 or len(schedulers) > 1:
+        raise SetupError(
+            "`configure_hyper_optimizer` must return one optimizer, or an optimizer and a "
+            f"scheduler, got {made!r}."
+        )
+    return dict(zip(("optimizer", "scheduler"), optimizers + schedulers, strict=False))

@@ -1,0 +1,140 @@
+"""Everything that a run's tuning knows, in one value. Checkpoints hold it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.likelihoods import Likelihood
+from lightning_marglik.priors import Prior
+
+
+@dataclass(frozen=True)
+class Dose:
+    """How much of the prior the latest update put in force.
+
+    Attributes:
+        is_whole: Whether the prior stands in for the optimizers' decay, as a penalty would.
+        fraction: If not, how much of it is to be in force. ``None`` leaves training alone.
+        ceiling: The fraction beyond which nothing is added to the optimizer's own decay.
+        scale_free_share: Of the added decay, for weights that feed a normalisation.
+        fastest_shrink: The most that added decay takes of a weight in a step, given a divisor.
+        divisors: What each weight's optimizer divides its gradient by, if it normalises steps.
+    """
+
+    is_whole: bool = False
+    fraction: float | None = None
+    ceiling: float = 1.0
+    scale_free_share: float = 0.0
+    fastest_shrink: float = math.inf
+    divisors: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """How the loss that training minimises relates to the likelihood.
+
+    Attributes:
+        called: For each term, whether ``training_step`` gets its loss by calling the likelihood.
+        factor: The training loss over the declared one: 64 for a sum over batches of 64. ``None``
+            until the loss check has measured it.
+    """
+
+    called: list[bool]
+    factor: float | None = None
+
+    def per_nat(self, likelihoods: Sequence[Likelihood]) -> float:
+        """How much the training loss changes when the mean log likelihood changes by one."""
+        pairs = zip(likelihoods, self.called, strict=True)
+        scales = {1.0 if called else likelihood.usual_scale() for likelihood, called in pairs}
+        if len(scales) > 1 and any(self.called):
+            raise SetupError(
+                "With several terms, `training_step` must get each Gaussian term's loss by "
+                "calling its likelihood. `F.mse_loss` would leave out the noise that weighs it."
+            )
+        return (self.factor or 1) * max(scales)
+
+
+@dataclass(frozen=True)
+class State:
+    """An update makes a new one. The decay in force is derived from it, by ``Decay``.
+
+    Attributes:
+        prior: The evidence's precisions, and the mean.
+        values: The declared hyperparameters.
+        dose: How much of the prior training gets.
+        covered: The weights in the prior and in the log determinant.
+        anchors: For each layer that feeds a normalisation, its weights' first squared norms.
+        n_data: The size of the data set.
+        n_observations: The labels, tokens or numbers in it.
+        loss: The training loss's scale.
+        estimator_memory: What the estimator left for the next update.
+        hyper_optimizer: Its state, and its scheduler's.
+    """
+
+    prior: Prior
+    values: dict[str, torch.Tensor]
+    dose: Dose
+    covered: list[str]
+    anchors: list[dict[str, float]]
+    n_data: int
+    n_observations: float
+    loss: LossScale
+    estimator_memory: dict[str, Any]
+    hyper_optimizer: dict[str, Any]
+
+    @property
+    def scale_free(self) -> set[str]:
+        """The anchored weights."""
+        return {name for layer in self.anchors for name in layer}
+
+    def hyperparameters(self) -> dict[str, torch.Tensor]:
+        """A copy on the CPU of the declared values, and of the precisions that are in use."""
+        groups = self.prior.groups(self.covered)
+        values = {name: self.prior.precision.values[i] for name, i in groups.items()} | self.values
+        return {name: value.to("cpu", copy=True) for name, value in values.items()}
+
+    def saved(self) -> dict[str, Any]:
+        """Tensors and plain values: the parts of a checkpoint that :meth:`loaded` reads."""
+        precision = self.prior.precision
+        run = {
+            "precision": dict(zip(self.prior.names, precision.values.tolist(), strict=True)),
+            "group_of": precision.group_of,
+            "mean": self.prior.mean,
+            "decay": asdict(self.dose),
+            "covered": self.covered,
+            "anchors": self.anchors,
+            "n_data": self.n_data,
+            "n_observations": self.n_observations,
+            "called": self.loss.called,
+            "loss_factor": self.loss.factor,
+            "calibration": self.estimator_memory,
+            "updater": self.hyper_optimizer,
+        }
+        return {"hyperparameters": self.hyperparameters(), "run": run}
+
+    @classmethod
+    def loaded(cls, saved: dict[str, Any], device: torch.device) -> "State":
+        """The state in a checkpoint of the present format."""
+        run = saved["run"]
+        labels = [name.partition("/")[2] for name in run["precision"]]
+        prior = Prior.over({name: labels[i] for name, i in run["group_of"].items()}, device)
+        prior = prior.at(run["precision"], run["group_of"])
+        values = saved["hyperparameters"]
+        return cls(
+            prior=replace(
+                prior, mean={name: mean.to(device) for name, mean in run["mean"].items()}
+            ),
+            values={name: value for name, value in values.items() if name not in prior.names},
+            dose=Dose(**run["decay"]),
+            covered=run["covered"],
+            anchors=run["anchors"],
+            n_data=run["n_data"],
+            n_observations=run["n_observations"],
+            loss=LossScale(run["called"], run["loss_factor"]),
+            estimator_memory=run["calibration"],
+            hyper_optimizer=run["updater"],
+        )

@@ -1,0 +1,148 @@
+"""Deciding: from a state and a measurement to the next state, by the rules in ``rules``."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import LogDet
+from lightning_marglik.laplace import Measurement
+from lightning_marglik.residuals import Residuals
+from lightning_marglik.tuning import rules
+from lightning_marglik.tuning.decay import Decay
+from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
+from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.state import Dose, State
+
+_PRECISIONS = (1e-8, 1e12)
+
+
+def update(
+    decay: Decay,
+    measurement: Measurement,
+    residuals: Residuals | None,
+    divisors: dict[str, float],
+    steps: int,
+    settings: Settings,
+    hyper_optimizer: HyperOptimizer,
+) -> tuple[State, dict[str, Any]]:
+    """The state that follows ``decay.state``, and what the history keeps of the reasons.
+
+    Args:
+        decay: The decay that training has had since the last update.
+        measurement: The evidence that it led to.
+        residuals: Of the same sample. ``None`` if the decay is not tuned.
+        divisors: What the optimizers now divide each weight's gradient by.
+        steps: How many optimizer steps the run has taken.
+        settings: The tuner's.
+        hyper_optimizer: Moves the values that have no fixed point.
+    """
+    state = decay.state
+    survey = measurement.survey
+    if missing := [name for name in state.values if name not in measurement.evidence.gradient]:
+        raise SetupError(
+            f"The evidence does not depend on the hyperparameters {missing}. Use each as a "
+            "tensor (`self.q()`, not `float(self.q)`) in the likelihood or the network, or "
+            "make it a plain number."
+        )
+    log_det, norms = _anchored(decay, measurement)
+    if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
+        count = log_det.effective_parameters.sum().item()
+        log_det = log_det.times(rules.discount(count, survey.rank, decay.is_deep))
+    leans = settings.chooses_estimator and settings.fixed_point
+    lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
+
+    present = measurement.values | {PRIOR: state.prior.precision.values}
+    stepped, optimizer_state = hyper_optimizer.step(
+        state.hyper_optimizer, present, measurement, log_det, norms
+    )
+    values = stepped | {
+        name: _noise(name, measurement, log_det).clamp(*bounds)
+        for name, bounds in hyper_optimizer.left_out.items()
+    }
+    fixed_point = rules.toward(present[PRIOR], lean * log_det.effective_parameters / norms)
+    precision = values.pop(PRIOR, fixed_point).clamp(*_PRECISIONS)
+    state = replace(
+        state,
+        prior=replace(state.prior, precision=replace(state.prior.precision, values=precision)),
+        values={name: values[name] for name in state.values},
+        covered=survey.used,
+        n_data=survey.n_data,
+        n_observations=survey.n_observations,
+        estimator_memory=log_det.memory,
+        hyper_optimizer=optimizer_state,
+    )
+    if residuals is None:
+        return state, {}
+
+    demand = max((precision @ norms).item(), 1e-30)  # θᵀΛθ, the pull that the evidence asks for.
+    felt = residuals.pull / demand
+    share = rules.share_to_feel(residuals, demand / survey.n_observations, decay.is_deep)
+    fraction = None
+    if decay.is_changed() or not rules.is_near_enough(felt, share):
+        fraction = rules.next_fraction(decay.fraction_of(precision, divisors), felt, share)
+    backed = lean * log_det.effective_parameters.sum().item() / demand
+    dose = Dose(
+        is_whole=settings.apply == "all",
+        fraction=fraction,
+        ceiling=rules.ceiling(residuals, backed),
+        scale_free_share=rules.share_for_scale_free(residuals),
+        fastest_shrink=rules.fastest_shrink(residuals, steps, decay.is_deep),
+        divisors=divisors,
+    )
+    return replace(state, dose=dose), {
+        "felt": felt,
+        "hardness": residuals.hardness,
+        "depth": residuals.depth,
+        "has_begun_to_fit": rules.has_begun_to_fit(residuals),
+        "training_accuracy": residuals.accuracy,
+    }
+
+
+def with_own_precision(decay: Decay, given: float | Mapping[str, float] | None) -> State:
+    """The state with the precision that the user gave, or that their coupled decay implies."""
+    state = decay.state
+    prior = decay.state.prior
+    if given is not None:
+        return replace(state, prior=prior.at(given, state.covered))
+    implied = decay.implied_precisions()
+    names = [name for name, i in prior.precision.group_of.items() if prior.names[i] in implied]
+    return replace(state, prior=prior.at(implied, names))
+
+
+def _anchored(decay: Decay, measurement: Measurement) -> tuple[LogDet, Tensor]:
+    """The log determinant and each group's ``‖θ - mean‖²``, under ``rules.anchoring``."""
+    log_det = measurement.log_det
+    squares = measurement.squares
+    per_group = decay.state.prior.precision.per_group
+    factors = rules.anchoring(decay.state.anchors, squares)
+    norms = per_group({name: square * factors.get(name, 1) for name, square in squares.items()})
+    if not factors:
+        return log_det, norms
+    counts = log_det.effective_parameters
+    total = counts.sum().item()
+    sizes = {name: torch.tensor(float(decay.parameters[name].numel())) for name in squares}
+    kept = {
+        name: size * rules.count_at_anchor(factors.get(name, 1), total, log_det.value)
+        for name, size in sizes.items()
+    }
+    counts = counts * per_group(kept) / per_group(sizes).clamp(min=1)
+    return replace(log_det, effective_parameters=counts), norms
+
+
+def _noise(name: str, measurement: Measurement, log_det: LogDet) -> Tensor:
+    """A step toward MacKay's ``σ² = RSS / (n - d)``, for each element of a noise.
+
+    The log likelihood's slope in ``log σ`` is ``RSS / σ² - n``. Two values of it give both
+    numbers, whatever the terms, their weights and the noise's shape.
+    """
+    std = measurement.values[name]
+    here, at_twice = (measurement.fit_gradient({name: s})[name] * s for s in (std, 2 * std))
+    misfit = (here - at_twice) * 4 / 3
+    count = misfit - here
+    freedom = (count + log_det.gradient[name] * std / 2).clamp(min=count / 100)
+    # Bounding the variance as λ is bounded keeps the decay, σ²λ, from running away.
+    return rules.toward(std**2, std**2 * misfit.clamp(min=0) / freedom).sqrt()

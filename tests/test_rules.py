@@ -1,0 +1,98 @@
+"""Each lean toward more or less decay."""
+
+import math
+
+import pytest
+import torch
+from pytest import approx
+
+from lightning_marglik.residuals import Residuals
+from lightning_marglik.tuning import rules
+
+
+def residuals(hardness=1.0, depth=3.0, explained=0.5):
+    return Residuals(pull=0.0, explained=explained, hardness=hardness, depth=depth)
+
+
+def test_every_rule_asks_for_more_on_harder_labels():
+    cases = [residuals(hardness) for hardness in (0, 0.01, 0.5, 0.8, 1)]
+    for rule, limits in (
+        (lambda found: rules.lean(found, True), (1, 2)),
+        (rules.share_for_scale_free, (0, 1)),
+        (lambda found: rules.share_to_feel(found, 1, True), (0, 1)),
+    ):
+        values = [rule(case) for case in cases]
+        assert values == sorted(values)
+        assert (values[0], values[-1]) == limits
+    regression = residuals(hardness=None)
+    assert rules.lean(regression, True) == rules.share_to_feel(regression, 1, True) == 1
+
+
+def test_the_ceiling_falls_with_depth_and_is_zero_before_fitting():
+    shallow, deep = (rules.ceiling(residuals(depth=depth), backed=2) for depth in (4, 7))
+    assert shallow == 1 > 0.2 > deep > 0
+    assert rules.ceiling(residuals(explained=0.01), backed=1) == 0
+    assert rules.ceiling(residuals(), backed=0.3) == 0.3
+
+
+@pytest.mark.parametrize("other", [0.0, 0.3, 2.0])
+def test_the_fraction_settles_at_what_other_regularisers_leave(other):
+    fraction = 5.0
+    for _ in range(3):
+        fraction = rules.next_fraction(fraction, felt=fraction + other, share=1.0)
+    assert fraction == approx(max(0, 1 - other))
+
+
+def test_a_normalising_optimizers_decay_starts_slowly_and_a_classifiers_stays_slow():
+    def fastest(steps, hardness):
+        return rules.fastest_shrink(residuals(hardness), steps, is_deep=True)
+
+    assert (1 - fastest(10_000, 1.0)) ** 500 == approx(1 / math.e, rel=0.01)
+    assert fastest(25, 1.0) == fastest(25, None) == approx(fastest(10_000, 1.0) / 10)
+    assert fastest(10_000, None) == math.inf
+
+
+def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
+    pulls = [demand * rules.share_to_feel(residuals(0.01), demand, True) for demand in (1, 10, 100)]
+    assert pulls == approx([0.17] * 3)
+
+
+def test_a_single_layer_does_not_lean():
+    assert rules.lean(residuals(), is_deep=False) == 1
+
+
+def test_a_decay_that_is_within_half_of_the_share_is_left_alone():
+    near = [rules.is_near_enough(felt, share=0.4) for felt in (0.19, 0.21, 0.59, 0.61)]
+    assert near == [False, True, True, False]
+
+
+def test_damped_steps_settle_where_full_ones_would_swing():
+    value = torch.tensor([0.01, 3.0, 1e4])
+    for _ in range(25):
+        before, value = value, rules.toward(value, 16 / value)
+        assert ((value / before).log10().abs() <= 1 + 1e-6).all()
+    assert value.tolist() == approx([4] * 3, rel=1e-3)
+    assert rules.toward(torch.ones(1), torch.zeros(1) / 0).item() == 1
+
+
+def test_a_layer_that_has_shrunk_is_judged_at_its_first_norm():
+    anchors = [{"weight": 6.0, "bias": 2.0}, {"frozen": 1.0}]
+    squares = {"weight": torch.tensor(1.5), "bias": torch.tensor(0.5), "head": torch.tensor(9.0)}
+    assert rules.anchoring(anchors, squares) == {"weight": 4, "bias": 4}
+
+
+@pytest.mark.parametrize("factor", [0.2, 1, 30])
+def test_the_count_at_an_anchor_is_that_of_a_power_law_spectrum(factor):
+    spectrum = 1e8 / torch.arange(1, 10**6, dtype=torch.float64) ** 2
+
+    def count(precision):
+        return (spectrum / (spectrum + precision)).sum().item()
+
+    found = rules.count_at_anchor(factor, count(1), spectrum.log1p().sum().item())
+    assert found == approx(count(factor) / count(1), rel=0.03)
+
+
+def test_an_upper_estimate_is_halved_if_deep_and_never_exceeds_the_rank():
+    assert rules.discount(count=100, rank=1000, is_deep=False) == 1
+    assert rules.discount(count=100, rank=1000, is_deep=True) == 0.5
+    assert 5000 * rules.discount(count=5000, rank=1000, is_deep=True) == 1000
