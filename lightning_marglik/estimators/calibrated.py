@@ -10,7 +10,7 @@ from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.priors import Precision
 
 _COUNT_FOR_ONE_PROBE = 600  # A probe's relative variance is up to 2 / effective parameters.
-_MOST_PROBES = 1
+_MOST_PROBES = 8
 _MOST_USES = 16
 _MOST_DRIFT = 2.5
 
