@@ -10,7 +10,9 @@ nav:
   - ddp.md
   - after-training.md
   - benchmarks.md
+  - architecture.md
   - api.md
+  - bibliography.md
 theme: readthedocs
 validation:
   anchors: warn

@@ -1,9 +1,11 @@
 """Each recipe as it is, with the tuner, and with its weight decay searched for in two ways."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, geometric_mean, stdev
 from typing import Any
 
@@ -23,6 +25,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "all": {"apply": "all"},
     "layerwise": {"prior": "layerwise"},
 }
+SEARCHES = Path(__file__).with_name("searches.json")
 _TEMPERATURES = torch.logspace(-0.7, 1.3, 101).tolist()
 
 
@@ -44,20 +47,36 @@ class Trials:
 
         return self._each("tuned", variant, run)
 
-    def grid(self) -> tuple[list[float], float]:
+    def searches(self) -> Result:
+        """The grid's best ``decay`` with its results, and the ``held_out`` rival's.
+
+        They take most of the time and do not involve the tuner, so ``searches.json`` keeps them.
+        Delete a recipe's entry after changing it.
+        """
+        known = json.loads(SEARCHES.read_text())
+        key = f"{self.name}; seeds {self.args.seeds}"
+        if key not in known:
+            decays, best = self._grid()
+            found = {"decay": best, "grid": self.fixed(best), "held_out": self._held_out(decays)}
+            known[key] = found
+            lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in known.items())
+            SEARCHES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        return known[key]
+
+    def _grid(self) -> tuple[list[float], float]:
         """The decays, widened until the best on the test set is not the largest, and that best."""
         decays = self.recipe.grid
         while (best := min(decays, key=lambda d: mean(self.fixed(d), "loss"))) == decays[-1]:
             decays = [*decays, float(f"{3.2 * best:.1g}")]
         return decays, best
 
-    def held_out(self) -> list[Result]:
+    def _held_out(self, decays: list[float]) -> list[Result]:
         """Train on 80%, and pick the decay and a temperature on the other 20%."""
         by_decay = [
             self._each("held-out", d, lambda seed, d=d: self._train(seed, d, holds_out=True))
-            for d in self.grid()[0]
+            for d in decays
         ]
-        return [min(own, key=lambda r: r["held_out"]) for own in zip(*by_decay, strict=True)]
+        return [min(seed, key=lambda r: r["held_out"]) for seed in zip(*by_decay, strict=True)]
 
     def _each(self, kind: str, setting: object, run: Callable[[int], Result]) -> list[Result]:
         label = re.sub(r"\W+", "-", self.name)
@@ -131,10 +150,9 @@ def row(trials: Trials) -> list[str]:
     cells = [trials.name, cell(plain), *(cell(t) + " harmed" * is_harmed(t, plain) for t in tuned)]
     if trials.args.no_search:
         return cells
-    decay = trials.grid()[1]
-    best = trials.fixed(decay)
-    share = gain(tuned[0], plain, best)
-    searches = [f"{cell(best)} at {decay:g}", cell(trials.held_out())]
+    found = trials.searches()
+    share = gain(tuned[0], plain, found["grid"])
+    searches = [f"{cell(found['grid'])} at {found['decay']:g}", cell(found["held_out"])]
     return [*cells, *searches, "" if share is None else f"{share:.0%}"]
 
 
@@ -144,8 +162,8 @@ def summary(suite: list[Trials]) -> str:
     columns = {
         "plain": [trials.fixed(trials.recipe.decay) for trials in suite],
         "tuned": tuned,
-        "grid": [trials.fixed(trials.grid()[1]) for trials in suite],
-        "held out": [trials.held_out() for trials in suite],
+        "grid": [trials.searches()["grid"] for trials in suite],
+        "held out": [trials.searches()["held_out"] for trials in suite],
     }
     lines = []
     for name, column in columns.items():

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
+from torchmetrics.functional import accuracy
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 from lightning_marglik import MarginalLikelihoodTuner
@@ -41,7 +42,7 @@ class TextClassifier(L.LightningModule):
         logits, y = self(**batch).logits, batch["labels"]
         scores = {
             "nll": F.cross_entropy(logits, y),
-            "accuracy": (logits.argmax(1) == y).float().mean(),
+            "accuracy": accuracy(logits, y, "multiclass", num_classes=len(PACKAGES)),
         }
         self.log_dict(scores, batch_size=len(y))
 

@@ -106,7 +106,7 @@ class Laplace:
         groups = prior.groups(curvature.weights)
         prior_slopes = (log_det.effective_parameters / precision - norms) / 2
         gradient = {name: prior_slopes[index] for name, index in groups.items()}
-        gradient |= curvature.fit_gradient({})
+        gradient |= curvature.fit_gradient()
         gradient |= {name: gradient.get(name, 0) - g / 2 for name, g in log_det.gradient.items()}
         sums = torch.stack([slope.sum() for slope in gradient.values()])
         if not (math.isfinite(value) and sums.isfinite().all()):

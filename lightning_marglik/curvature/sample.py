@@ -137,7 +137,7 @@ class Curvature:
         """
         return self._gradient(parts, self.hyperparameters)
 
-    def fit_gradient(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def fit_gradient(self, values: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
         """The log likelihood's gradient in the hyperparameters, with some at other ``values``."""
         survey = self.survey()
         leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}

@@ -9,6 +9,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from lightning_marglik import log_evidence
 from lightning_marglik.curvature import Sample
+from lightning_marglik.curvature.autograd.operations import OPERATIONS
 from lightning_marglik.estimators import KFAC, Diagonal, Exact
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
@@ -146,3 +147,8 @@ def test_a_layer_is_scale_free_if_scaling_it_changes_no_output(function, after, 
         parameter.data *= 3
     assert torch.allclose(model(x), before, atol=1e-3) == is_free
     assert found == [["0.w", "0.b"]] * is_free
+
+
+def test_every_operation_in_the_table_is_one_of_torchs():
+    newer = {"FusedRmsNormBackward0"} if torch.__version__ < "2.9" else set()
+    assert OPERATIONS.keys() - set(dir(torch._C._functions)) == newer
