@@ -27,7 +27,9 @@ def numerical_failures() -> Iterator[None]:
     """Turn a failed factorisation, an overflow or a value outside its domain into one error."""
     try:
         yield
-    except MarglikError:
-        raise
-    except (torch.linalg.LinAlgError, ArithmeticError, ValueError) as error:
-        raise NonFiniteError(f"{type(error).__name__}: {error}") from error
+    except Exception as error:
+        # A failure in `forward` comes wrapped in advice on how to read the batch.
+        cause = error.__cause__ if isinstance(error, SetupError) else error
+        if not isinstance(cause, torch.linalg.LinAlgError | ArithmeticError | ValueError):
+            raise
+        raise NonFiniteError(f"{type(cause).__name__}: {cause}") from cause

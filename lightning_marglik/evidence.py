@@ -32,7 +32,7 @@ class Evidence:
         negative_eigenvalues: How many the curvature has. Only a Hessian can have any.
         is_upper_estimate: Whether the estimator is one whose ``log_det`` errs high, often by a
             factor of two, so that ``value`` errs low.
-        fallbacks: The weight matrices that K-FAC could not factor, and the block that each got.
+        fallbacks: The weights that K-FAC could not factor or keep whole, and what each got.
         cross_validated: The log likelihood of the data if each example is left out with a tenth
             of the others, by a Newton step in place of retraining. ``None`` unless asked for.
         cross_validated_stderr: Its standard error from the random split into tenths.

@@ -6,7 +6,7 @@ estimator's own best value. Every lean toward more or less decay belongs in ``tu
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,7 +18,7 @@ from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.curvature.autograd.scale import scale_free
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
-from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.errors import NonFiniteError, numerical_failures
 from lightning_marglik.estimators import LogDet, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.likelihoods import Gaussian
@@ -75,10 +75,18 @@ class Laplace:
             self.subset = matching(self.subset, subset)
 
     @contextmanager
-    def open(self, sample: Sample, names: Collection[str]) -> Iterator[Curvature]:
-        """The curvature in those of ``names`` that are in the subset. It leaves no trace."""
+    def open(
+        self, sample: Sample, names: Collection[str], *, is_skippable: bool = False
+    ) -> Iterator[Curvature]:
+        """The curvature in those of ``names`` that are in the subset. It leaves no trace.
+
+        If ``is_skippable``, any numerical failure on any rank is a ``NonFiniteError`` on all.
+        """
         chosen = [name for name in self.subset if name in names]
-        with guarded(self.objective, chosen, sample.ranks) as weights:
+        with (
+            guarded(self.objective, chosen, sample.ranks) as weights,
+            numerical_failures() if is_skippable else nullcontext(),
+        ):
             yield Curvature(self.objective, weights, sample)
 
     def choose(self, curvature: Curvature, estimator: LogDetEstimator) -> LogDetEstimator:

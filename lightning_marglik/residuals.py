@@ -13,6 +13,7 @@ from lightning_marglik.hyperparameters import current
 from lightning_marglik.objective import Term
 from lightning_marglik.priors import Prior
 
+_MASKED = -1e3  # A logit below this has been set there, to rule its class out.
 _SUMS = ("pull", "pull_from_mean", "misfit", "constant_misfit", "squares", "sizes")
 
 
@@ -23,6 +24,7 @@ class Residuals:
     Attributes:
         pull: ``θᵀ∇ log p(D)``, by which the data would still enlarge the weights. At an optimum
             under a precision ``λ`` it is ``λ‖θ‖²``, and whatever else regularises adds to it.
+        pull_from_mean: The same for the weights' offsets from the prior's mean.
         explained: The share of a constant prediction's misfit that the network has removed.
         hardness: ``2 Σr² / Σ|r|`` for ``r`` = label - probability, up to 1. It is 1 if the network
             errs as often as it expects to, and near 0 if no example is close to being wrong.
@@ -33,6 +35,7 @@ class Residuals:
     """
 
     pull: float
+    pull_from_mean: float
     explained: float
     hardness: float | None
     depth: float
@@ -45,7 +48,7 @@ def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection
     scales = curvature.survey().scales
     means = _RunningMeans()
     sums = curvature.total(
-        _sums(term, scale, means.add(index, term.output), curvature.weights, prior, scale_free)
+        _sums(term, scale, means.add(index, term), curvature.weights, prior, scale_free)
         for terms in curvature.passes
         for index, (term, scale) in enumerate(zip(terms, scales, strict=True))
         if is_live(term)
@@ -56,8 +59,8 @@ def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection
     pull, pull_from_mean, misfit, constant, squares, sizes = totals.tolist()
     has_labels = "labels" in sums
     return Residuals(
-        # The outputs scale with the whole of a weight, also where the prior has a mean.
-        pull=max(pull, pull_from_mean),
+        pull=pull,
+        pull_from_mean=pull_from_mean,
         explained=(constant - misfit) / abs(constant) if constant else 0.0,
         hardness=min(1.0, 2 * squares / max(sizes, 1e-30)) if has_labels else None,
         depth=depth,
@@ -69,13 +72,13 @@ def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
     """``zᵀ J θ / zᵀ z`` over the matrices, for the outputs ``z`` on each rank's first batch."""
     weights = curvature.weights
     others = [name for name, weight in weights.items() if weight.ndim < 2 or name in scale_free]
-    outputs = [term.output for term in curvature.passes.first() if is_live(term)]
+    outputs = [(t.output, _is_free(t)) for t in curvature.passes.first() if is_live(t)]
     sums = curvature.total(
         {
-            "growth": _inner(_gradients(z, z.detach(), weights), weights, without=others),
-            "size": z.square().sum(),
+            "growth": _inner(_gradients(z, z.where(free, 0), weights), weights, without=others),
+            "size": z.where(free, 0).square().sum(),
         }
-        for z in outputs
+        for z, free in outputs
     )
     return (sums["growth"] / sums["size"]).nan_to_num(0, 0, 0).item() if sums else 0.0
 
@@ -84,14 +87,21 @@ class _RunningMeans:
     """Each term's mean output so far, which a batch of one example could not give alone."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[int, torch.Size], tuple[Tensor | float, int]] = {}
+        self._sums: dict[tuple[int, torch.Size], Tensor] = {}
 
-    def add(self, index: int, output: Tensor) -> Tensor:
+    def add(self, index: int, term: Term) -> Tensor:
+        output = term.output.detach()
+        free = _is_free(term)
         key = index, output.shape[1:]
-        total, count = self._sums.get(key, (0.0, 0))
-        total = total + output.detach().sum(0)
-        self._sums[key] = total, count + len(output)
-        return (total / (count + len(output))).expand_as(output)
+        sums = torch.stack([output.where(free, 0).sum(0), free.sum(0)])
+        total, count = self._sums[key] = sums + self._sums.get(key, 0)
+        return (total / count).where(free, output)
+
+
+def _is_free(term: Term) -> Tensor:
+    """Which outputs are the network's, and not a mask's."""
+    has_labels = term.likelihood.label_errors(term.output, term.target) is not None
+    return term.output > (_MASKED if has_labels else -torch.inf)
 
 
 def _sums(

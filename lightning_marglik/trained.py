@@ -1,6 +1,6 @@
 """Measuring a trained model on all its data, with no Trainer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -120,13 +120,26 @@ def at_tuned_values(
     )
 
     batches = [snapshot(transferred(batch, model, objective.device)) for batch in loader]
-    size = settings.n_data or distinct_examples(loader)
-    if isinstance(size, str):
-        size = sum(examples_in(batch) or 0 for batch in batches)
-    sample = Sample(batches, Ranks(objective.device), max(size, state.n_data), settings.seed)
+    size = _examples_in(loader, batches)
+    if settings.n_data and size > 1.1 * settings.n_data:
+        raise SetupError(
+            f"The loader holds {size} examples, and the tuner's `n_data` is {settings.n_data}. "
+            "Pass each training example once, or use `log_evidence` for other data."
+        )
+    n_data = state.n_data if settings.n_data else max(size, state.n_data)
+    sample = Sample(batches, Ranks(objective.device), n_data, settings.seed)
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     with laplace.open(sample, state.covered) as curvature:
         yield laplace, curvature, _by_layer(state.prior, list(curvature.weights))
+
+
+def _examples_in(loader: Iterable[Any], batches: list[Any]) -> int:
+    """How many distinct examples the ``batches`` from ``loader`` can hold."""
+    if isinstance(size := distinct_examples(loader), int):
+        return size
+    drawn = sum(examples_in(batch) or 0 for batch in batches)
+    dataset = getattr(loader, "dataset", None)
+    return min(drawn, len(dataset)) if isinstance(dataset, Sized) else drawn
 
 
 def _by_layer(prior: Prior, names: list[str]) -> Prior:

@@ -15,6 +15,7 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.residuals import measure_residuals
+from tests.networks import Net
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -40,7 +41,7 @@ def test_the_pull_at_a_ridge_optimum_is_the_priors(mean):
     optimum = torch.linalg.solve(x.T @ x / 4 + 7 * torch.eye(5), x.T @ y / 4 + 7 * mean).T
     net.weight.data = optimum
     found = measured(net, x, y, Gaussian(2.0), mean={"weight": torch.full((1, 5), mean)})
-    assert found.pull == approx(7 * (optimum - mean).square().sum().item())
+    assert found.pull_from_mean == approx(7 * (optimum - mean).square().sum().item())
     assert found.hardness is None
 
 
@@ -94,3 +95,11 @@ def test_accuracy_leaves_out_ignored_labels(likelihood):
         y = torch.rand(70, 3).round()
         right = (net(x) > 0) == y
     assert measured(net, x, y, likelihood).accuracy == approx(right.double().mean().item())
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -torch.inf])
+def test_a_masked_class_is_as_no_class(fill):
+    net, x, y = stack(3), torch.randn(100, 4), torch.randint(2, (100,))
+    masked = Net(lambda m, x: m.net(x).masked_fill(torch.arange(3) == 2, fill), net=net)
+    without = Net(lambda m, x: m.net(x)[:, :2], net=net)
+    assert vars(measured(masked, x, y)) == approx(vars(measured(without, x, y)))

@@ -1,6 +1,7 @@
 """Each lean toward more or less decay."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from lightning_marglik.tuning import rules
 
 
 def residuals(hardness=1.0, depth=3.0, explained=0.5):
-    return Residuals(pull=0.0, explained=explained, hardness=hardness, depth=depth)
+    return Residuals(
+        pull=0.0, pull_from_mean=0.0, explained=explained, hardness=hardness, depth=depth
+    )
 
 
 def test_every_rule_asks_for_more_on_harder_labels():
@@ -96,3 +99,25 @@ def test_an_upper_estimate_is_halved_if_deep_and_never_exceeds_the_rank():
     assert rules.discount(count=100, rank=1000, is_deep=False) == 1
     assert rules.discount(count=100, rank=1000, is_deep=True) == 0.5
     assert 5000 * rules.discount(count=5000, rank=1000, is_deep=True) == 1000
+
+
+def test_a_decay_stays_between_the_users_and_the_evidences():
+    def decay(own, fraction, ceiling=1):
+        return own + rules.change_in_decay(own, 10, fraction, ceiling)
+
+    assert [decay(1, fraction) for fraction in (0, 0.5, 3)] == [1, 5, 10]
+    assert [decay(40, fraction) for fraction in (0, 2, 9)] == [10, 20, 40]
+    assert [decay(own, 0.5, ceiling=0.2) for own in (1, 3)] == [2, 3]
+
+
+def test_a_scale_free_decay_gets_its_share_and_is_never_lowered():
+    assert [rules.change_for_scale_free(change, 0.25) for change in (-4, 4)] == [0, 1]
+
+
+def test_training_feels_the_larger_of_the_two_pulls():
+    assert rules.felt(replace(residuals(), pull=1, pull_from_mean=3), demand=4) == 0.75
+    assert rules.felt(replace(residuals(), pull=2, pull_from_mean=1), demand=4) == 0.5
+
+
+def test_no_momentum_bears_a_tenth_of_the_shrink():
+    assert (rules.shrink_allowance(True), rules.shrink_allowance(False)) == (1, 0.1)

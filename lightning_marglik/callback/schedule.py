@@ -22,7 +22,7 @@ class Schedule:
 
     Attributes:
         owed: The epochs whose update has not run yet.
-        is_late: Whether one that ``every_n_steps`` asked for has had to wait.
+        is_late: Whether one has had to wait.
         has_seen_last_batch: Whether the present epoch's training is over.
     """
 
@@ -62,7 +62,7 @@ class Schedule:
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
         trainer = self._trainer
-        if is_resumed and (self._every_n_steps or batch_index):
+        if is_resumed and (self._every_n_steps or batch_index or self.owed):
             batches = min(capacity, trainer.num_training_batches)
             self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
 
@@ -92,7 +92,7 @@ class Schedule:
         every = self._every_n_steps
         self._batches_seen += 1
         self.has_seen_last_batch = trainer.is_last_batch
-        self.is_late = bool(every and self.owed)
+        self.is_late = bool(self.owed)
         epochs = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches
         if (
             every

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from lightning_marglik.callback import logs
 from lightning_marglik.callback.namespaces import Callback
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.errors import NonFiniteError, SetupError, numerical_failures
+from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
@@ -38,13 +39,13 @@ from lightning_marglik.tuning.report import Report, report_on
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.start import first_state, resumed_state
 from lightning_marglik.tuning.state import LossScale, State
-from lightning_marglik.tuning.update import update, with_own_precision
+from lightning_marglik.tuning.update import in_force, update
 from lightning_marglik.watching.loss_watch import LossWatch
 from lightning_marglik.watching.reservoir import Reservoir
 from lightning_marglik.watching.size import distinct_examples, require_certain
 
 _PARTS = (
-    *("_schedule", "_reservoir", "_loss_watch", "_likelihoods"),
+    *("_schedule", "_reservoir", "_loss_watch", "_in_force"),
     *("_laplace", "_hyper_optimizer", "_penalty"),
 )
 _REFUSED = (
@@ -282,7 +283,7 @@ class MarginalLikelihoodTuner(Callback):
         if self._state:
             self._note_loss(trainer, self._state, self._loss_watch.after_batch(self._state))
             self._schedule.after_batch(batch_idx)
-            if self.settings.every_n_steps and self._schedule.is_due:
+            if self._schedule.is_due:
                 self._update(trainer)
             elif logs.is_monitored(trainer) and logs.EVIDENCE not in trainer.callback_metrics:
                 self._measure(trainer)
@@ -294,7 +295,7 @@ class MarginalLikelihoodTuner(Callback):
                 self._update(trainer)
             elif logs.is_monitored(trainer):
                 self._measure(trainer)
-            if not self.settings.every_n_steps:
+            if not (self.settings.every_n_steps or self._schedule.owed):
                 self._reservoir.clear()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -333,6 +334,7 @@ class MarginalLikelihoodTuner(Callback):
             "history": list(self.history),
             "weight_decay": {key: change.now for key, change in changes.items()},
             "own_weight_decay": {key: change.own for key, change in changes.items()},
+            "exempt": self._penalty.decay.exempt(),
             "skipped": self._skipped,
             "schedule": self._schedule.state_dict(),
         }
@@ -376,12 +378,13 @@ class MarginalLikelihoodTuner(Callback):
                 objective.assign(state.values)
             else:
                 state = first_state(settings, laplace, first, survey, trainer.optimizers)
-        self._likelihoods = [term.likelihood for term in survey.terms[0]]
+        likelihoods = [term.likelihood for term in survey.terms[0]]
+        self._in_force = partial(in_force, settings, objective.parameters, likelihoods)
         self._hyper_optimizer = HyperOptimizer(objective, state.prior.precision.values, settings)
         compares = settings.check_loss and bool(state.values or not settings.is_fixed)
         joined = 0 if saved else trainer.global_step
-        self._loss_watch = LossWatch(objective, self._likelihoods, first.ranks, compares, joined)
-        self._penalty = Penalty(self._decay(trainer, state))
+        self._loss_watch = LossWatch(objective, likelihoods, first.ranks, compares, joined)
+        self._penalty = Penalty(self._in_force(state, trainer.optimizers))
         self._adopt(trainer, state)
 
         self._schedule.start_sampling(index, self._reservoir.capacity, is_resumed=bool(saved))
@@ -389,7 +392,7 @@ class MarginalLikelihoodTuner(Callback):
             self._schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
         sampling = f"on {n_examples} examples, {self._schedule.describe()}"
         decay = self._penalty.decay
-        rank_zero_info(logs.summary(settings, decay, self._likelihoods, plan.estimator, sampling))
+        rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling))
 
     @torch.inference_mode(False)
     def _update(self, trainer: Any) -> None:
@@ -416,12 +419,12 @@ class MarginalLikelihoodTuner(Callback):
                         self._hyper_optimizer,
                     )
                 self._laplace.objective.assign(state.values)
-                self._adopt(trainer, state, is_tuned=True)
+                self._adopt(trainer, state)
                 evidence = measurement.evidence
-                in_force = self.weight_decay
+                decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
-                self.history.append(record | reasons | {"weight_decay": in_force})
-                logs.log(trainer, evidence, self.hyperparameters, in_force)
+                self.history.append(record | reasons | {"weight_decay": decays})
+                logs.log(trainer, evidence, self.hyperparameters, decays)
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
             self._reservoir.clear()
 
@@ -432,19 +435,10 @@ class MarginalLikelihoodTuner(Callback):
             found = self._laplace.measure(curvature, decay.state.prior, self.settings.estimator)
             logs.log(trainer, found.evidence, self.hyperparameters, self.weight_decay)
 
-    def _adopt(self, trainer: Any, state: State, is_tuned: bool = False) -> None:
-        """Put ``state`` in force. Unless an update has tuned it, the precision is the user's."""
-        if self.settings.is_fixed or not (is_tuned or self.history):
-            state = with_own_precision(self._decay(trainer, state), self.settings.prior_precision)
-        self._state = state
-        self._penalty.decay = self._decay(trainer, state)
-        self.hyperparameters = state.hyperparameters()
-
-    def _decay(self, trainer: Any, state: State) -> Decay:
-        settings = self.settings
-        parameters = self._laplace.objective.parameters
-        scale = state.loss.per_nat(self._likelihoods) * settings.temperature / state.n_observations
-        return Decay(state, parameters, trainer.optimizers, scale, settings.is_fixed)
+    def _adopt(self, trainer: Any, state: State) -> None:
+        self._penalty.decay = self._in_force(state, trainer.optimizers)
+        self._state = self._penalty.decay.state
+        self.hyperparameters = self._state.hyperparameters()
 
     def _note_loss(self, trainer: Any, state: State, loss: LossScale) -> None:
         if loss != state.loss:
@@ -459,7 +453,7 @@ class MarginalLikelihoodTuner(Callback):
         trainable = trained(decay.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
             sample = replace(sample, memory=decay.state.estimator_memory, tick=tick)
-            with self._laplace.open(sample, trainable) as curvature, numerical_failures():
+            with self._laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature, decay
 
     def _sample(self, trainer: Any, batches: list[Any]) -> Sample:
@@ -507,4 +501,7 @@ def _follow_checkpoint_editors(trainer: Any, tuner: Callback) -> None:
 
 
 def _edits_checkpoints(callback: Any) -> bool:
-    return type(callback).on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"
+    """Those that save them must stay last, or they would miss the update of the step they save."""
+    kind = type(callback)
+    saves = any(base.__name__ == "Checkpoint" for base in kind.__mro__)
+    return not saves and kind.on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"

@@ -41,7 +41,7 @@ class KFAC(LogDetEstimator):
 
     Linear layers however they are spelled, convolutions and embeddings are factored, each with its
     bias, and each position or call counts as a row of its own. Any other tensor gets its exact
-    block if it is small, and its exact diagonal if not; ``Evidence.fallbacks`` names such matrices.
+    block if it is small, and its exact diagonal if not; ``Evidence.fallbacks`` names such weights.
     The cost is about one training epoch over the sample for each column of the curvature, and twice
     that if rounding could move the result by 1%: the factors are then summed again in float64.
 
@@ -136,16 +136,21 @@ class Blocks(AdditiveEstimator):
         return [(groups, side) for groups, side in factors if side <= self.max_factor]
 
     def fallbacks(self, weights: dict[str, Tensor]) -> dict[str, str]:
-        """The matrices that lack their Kronecker factors, and what they have instead."""
-        return {
-            name: "full block" if weights[name].numel() <= _FULL_BLOCK else "diagonal"
-            for name in self.others
-            if weights[name].squeeze().ndim > 1
-        } | {
-            name: "diagonal factor"
-            for name, layer in self.layers.items()
-            if max(layer.sides) > self.max_factor + bool(layer.bias)
-        }
+        """The matrices that lack their factors, and the vectors that keep only a diagonal."""
+        large = {name for name in self.others if weights[name].numel() > _FULL_BLOCK}
+        return (
+            {name: "diagonal of a vector" for name in self.others if name in large}
+            | {
+                name: "diagonal" if name in large else "full block"
+                for name in self.others
+                if weights[name].ndim > 1
+            }
+            | {
+                name: "diagonal factor"
+                for name, layer in self.layers.items()
+                if max(layer.sides) > self.max_factor + bool(layer.bias)
+            }
+        )
 
     def moves(self, key: Any) -> bool:
         return self.inputs_move or key[1] in ("outputs", "whole")

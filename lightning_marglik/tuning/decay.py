@@ -13,12 +13,12 @@ from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.optimizers import (
     Group,
     Kind,
-    coupled_decay,
     decay_of,
     innermost,
     kind_of,
     lacks_momentum,
     log_divisors,
+    rate_of,
 )
 from lightning_marglik.tuning.state import State
 
@@ -98,6 +98,11 @@ class Decay:
                     if weight in self._names:
                         yield Slot(self._names[weight], weight, optimizer, group, kind)
 
+    def exempt(self) -> list[str]:
+        """The covered matrices that :meth:`slots` leaves out."""
+        decayed = {slot.name for slot in self.slots()}
+        return [name for w, name in self._names.items() if w.ndim > 1 and name not in decayed]
+
     def amounts(self, slot: Slot) -> Amounts:
         """A weight's decay. Short of the whole prior, it is between its own and the evidence's."""
         dose = self.state.dose
@@ -109,19 +114,19 @@ class Decay:
         unit = self.unit(slot)
         wanted = self._wanted[slot.name] / (unit or 1)
         counted = own if unit and not self.state.prior.mean else 0.0
-        change = sorted([counted, dose.fraction * wanted, wanted])[1] - counted
-        change = min(change, max(0.0, dose.ceiling * wanted - counted))
-        if slot.name in self._scale_free:  # The evidence cannot tell if theirs is too strong.
-            change = max(0.0, change) * dose.scale_free_share
+        change = rules.change_in_decay(counted, wanted, dose.fraction, dose.ceiling)
+        if slot.name in self._scale_free:
+            change = rules.change_for_scale_free(change, dose.scale_free_share)
         if change <= 0:
             return Amounts(own + change)
-        if not (divisor := dose.divisors.get(slot.name)):
+        divisor = dose.divisors.get(slot.name, 0.0)
+        if not divisor and slot.kind is not Kind.UNKNOWN:
             return Amounts(own, penalty=change)
         most = dose.fastest_shrink * rules.shrink_allowance(not lacks_momentum(slot.group))
-        most /= max(float(slot.group["lr"]), 1e-30)
+        most /= max(rate_of(slot.group), 1e-30)
         if slot.kind is Kind.DECOUPLED:
             return Amounts(own, shrink=min(change, most))
-        return Amounts(own, penalty=min(change * (unit or 1), most * divisor))
+        return Amounts(own, penalty=min(change * (unit or 1), divisor and most * divisor))
 
     def unit(self, slot: Slot) -> float | None:
         """The coupled decay that the optimizer's ``weight_decay=1`` amounts to, if it is known."""
@@ -146,23 +151,13 @@ class Decay:
 
     def measure_divisors(self, ranks: Ranks) -> dict[str, float]:
         """One for each group in each optimizer: the geometric mean over its weights, by ``θ²``."""
-        slots = [slot for slot in self.slots() if slot.kind is not Kind.UNKNOWN]
+        slots = list(self.slots())
         sums: dict[str, Tensor] = {}
         for slot in slots:
             part = log_divisors(slot.optimizer, slot.group, slot.weight)
             sums[self._key(slot)] = sums.get(self._key(slot), 0) + part
         means = {key: (a / b).exp().item() for key, (a, b) in ranks.sum_each(sums).items()}
         return {s.name: mean for s in slots if 0 < (mean := means[self._key(s)]) < math.inf}
-
-    def implied_precisions(self) -> dict[str, float]:
-        """For each group that has one, what its largest coupled ``weight_decay`` amounts to."""
-        prior = self.state.prior
-        decays = coupled_decay(self.optimizers)
-        implied: dict[str, float] = {}
-        for name, index in prior.precision.group_of.items():
-            if precision := decays.get(self.parameters[name], 0) / self._scale:
-                implied[prior.names[index]] = max(precision, implied.get(prior.names[index], 0))
-        return implied
 
     def is_changed(self) -> bool:
         """Whether any weight's decay is other than the user's own."""
@@ -199,4 +194,6 @@ class Decay:
 
 
 def _unit(slot: Slot, divisors: Mapping[str, float]) -> float | None:
+    if slot.kind is Kind.UNKNOWN:
+        return None
     return 1.0 if slot.kind is Kind.COUPLED else divisors.get(slot.name)

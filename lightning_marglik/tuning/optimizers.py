@@ -54,6 +54,11 @@ def lacks_momentum(group: Group) -> bool:
     return group.get("momentum", group.get("betas", [None])[0]) == 0
 
 
+def rate_of(group: Group) -> float:
+    """A group's learning rate. An optimizer that sets its own is taken to use a high one."""
+    return 0.01 if group.get("lr") is None else float(group["lr"])
+
+
 def trained(parameters: Mapping[str, Tensor], optimizers: Iterable[Optimizer]) -> list[str]:
     """The names of the parameters that require a gradient and are in an optimizer."""
     stepped = coupled_decay(optimizers)
@@ -77,11 +82,20 @@ def log_divisors(optimizer: Optimizer, group: Group, weight: Tensor) -> Tensor:
     have had no gradient are left out, and so is a weight whose state is on another rank.
     """
     state = innermost(optimizer).state.get(weight, {})
-    divisor = _divisor(state, group, kind_of(optimizer, group))
+    kind = kind_of(optimizer, group)
+    divisor = _assumed_divisor(weight) if kind is Kind.UNKNOWN else _divisor(state, group, kind)
     if divisor is None:
         return weight.new_zeros(2, dtype=torch.float32)
     squares = weight.detach().float().square() * (divisor > 0)
     return torch.stack([torch.xlogy(squares, divisor).sum(), squares.sum()])
+
+
+def _assumed_divisor(weight: Tensor) -> Tensor | None:
+    """An unknown optimizer is taken to normalise as Adam does, which allows it the least decay.
+
+    A noisy gradient's geometric mean is about half of its root mean square.
+    """
+    return None if weight.grad is None else 2 * weight.grad.to_dense().float().abs()
 
 
 def _divisor(state: Mapping[str, Any], group: Group, kind: Kind) -> Tensor | None:

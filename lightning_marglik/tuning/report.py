@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ def _decay_change(
     if changed := [key for key in now if now[key] != own.get(key, 0)]:
         parts = [
             f"{key} was {'raised' if now[key] > own.get(key, 0) else 'lowered'} "
-            f"from {own.get(key, 0):.3g} to {now[key]:.3g}"
+            f"from {own.get(key, 0):.3g} to {now[key]:.3g}{_usually(history, key, now[key])}"
             for key in changed
         ]
         return f"In your optimizer's units, {some(parts)}."
@@ -69,6 +69,13 @@ def _decay_change(
     if not history[-1].get("has_begun_to_fit", True):
         return "The network has not begun to fit its data, so nothing was added."
     return "Your recipe already regularises enough; nothing was added."
+
+
+def _usually(history: Sequence[Mapping[str, Any]], key: str, last: float) -> str:
+    """The last decay can be far from the usual one, most of all as a learning rate dies away."""
+    usual = median([r.get("weight_decay", {}).get(key, last) for r in history] or [last])
+    is_near = max(usual, last) <= _MOST_DRIFT * min(usual, last)
+    return "" if is_near else f" (its median over the updates was {usual:.3g})"
 
 
 def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
@@ -97,8 +104,11 @@ def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
         yield "So few updates can do little. `every_n_steps` makes more of them."
     if history and history[-1].get("is_upper_estimate"):
         yield "The log determinant is an upper estimate, so the logged evidence is too low."
-    if fallbacks := history and history[-1].get("fallbacks"):
-        yield f"K-FAC could not factor {some(list(fallbacks))}, and approximates them otherwise."
+    fallbacks = history[-1].get("fallbacks", {}) if history else {}
+    if matrices := [name for name, block in fallbacks.items() if "vector" not in block]:
+        yield f"K-FAC could not factor {some(matrices)}, and approximates them otherwise."
+    if exempt := state.get("exempt"):
+        yield f"No decay reached {some(exempt)}, which have weight_decay=0 beside decayed weights."
     felt = [r["felt"] for r in history[-_LAST_UPDATES:] if r.get("has_begun_to_fit")]
     if state["run"]["decay"]["is_whole"] or len(felt) < _LAST_UPDATES:
         return

@@ -77,6 +77,15 @@ def lean(residuals: Residuals, is_deep: bool) -> float:
     return 1 + is_deep * (residuals.hardness or 0)
 
 
+def felt(residuals: Residuals, demand: float) -> float:
+    """The share of the evidence's ``demand``, ``θᵀΛθ``, that training feels.
+
+    The outputs scale with the whole of a weight, also where the prior has a mean. So dropout and
+    the like show only in the whole pull, and the prior's own effect in that from the mean.
+    """
+    return max(residuals.pull, residuals.pull_from_mean) / demand
+
+
 def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:
     """How much of the evidence's precision training should feel, from 0 to 1.
 
@@ -118,6 +127,20 @@ def next_fraction(in_force: float, felt: float, share: float) -> float:
     is then MacKay's fixed point.
     """
     return max(0.0, in_force + share - felt)
+
+
+def change_in_decay(own: float, wanted: float, fraction: float, ceiling: float) -> float:
+    """From the user's ``own`` decay to a ``fraction`` of the evidence's, but never beyond either.
+
+    Adding also stops at the ``ceiling``, which lowers nothing.
+    """
+    change = sorted([own, fraction * wanted, wanted])[1] - own
+    return min(change, max(0.0, ceiling * wanted - own))
+
+
+def change_for_scale_free(change: float, share: float) -> float:
+    """Their decay is never lowered: the evidence cannot tell whether it is too strong."""
+    return max(0.0, change) * share
 
 
 def share_for_scale_free(residuals: Residuals) -> float:

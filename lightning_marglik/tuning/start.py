@@ -82,4 +82,5 @@ def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -
         )
     mean = {name: value.to(objective.parameters[name]) for name, value in prior.mean.items()}
     values = {n: state.values.get(n, h.value).clone() for n, h in objective.hyperparameters.items()}
-    return replace(state, prior=replace(prior, mean=mean), values=values)
+    is_tuned = bool(saved["history"]) and not settings.is_fixed
+    return replace(state, prior=replace(prior, mean=mean), values=values, is_tuned=is_tuned)

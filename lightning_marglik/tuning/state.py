@@ -73,6 +73,7 @@ class State:
         loss: The training loss's scale.
         estimator_memory: What the estimator left for the next update.
         hyper_optimizer: Its state, and its scheduler's.
+        is_tuned: Whether an update has set the precisions, which are otherwise the user's.
     """
 
     prior: Prior
@@ -85,6 +86,7 @@ class State:
     loss: LossScale
     estimator_memory: dict[str, Any]
     hyper_optimizer: dict[str, Any]
+    is_tuned: bool = False
 
     @property
     def scale_free(self) -> set[str]:

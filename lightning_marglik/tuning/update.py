@@ -1,19 +1,22 @@
 """Deciding: from a state and a measurement to the next state, by the rules in ``rules``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import LogDet
 from lightning_marglik.laplace import Measurement
+from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.residuals import Residuals
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
+from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import Dose, State
 
@@ -69,6 +72,7 @@ def update(
         state,
         prior=replace(state.prior, precision=replace(state.prior.precision, values=precision)),
         values={name: values[name] for name in state.values},
+        is_tuned=not settings.is_fixed,
         covered=survey.used,
         n_data=survey.n_data,
         n_observations=survey.n_observations,
@@ -79,7 +83,7 @@ def update(
         return state, {}
 
     demand = max((precision @ norms).item(), 1e-30)  # θᵀΛθ, the pull that the evidence asks for.
-    felt = residuals.pull / demand
+    felt = rules.felt(residuals, demand)
     share = rules.share_to_feel(residuals, demand / survey.n_observations, decay.is_deep)
     fraction = None
     if decay.is_changed() or not rules.is_near_enough(felt, share):
@@ -102,15 +106,28 @@ def update(
     }
 
 
-def with_own_precision(decay: Decay, given: float | Mapping[str, float] | None) -> State:
-    """The state with the precision that the user gave, or that their coupled decay implies."""
-    state = decay.state
-    prior = decay.state.prior
-    if given is not None:
-        return replace(state, prior=prior.at(given, state.covered))
-    implied = decay.implied_precisions()
-    names = [name for name, i in prior.precision.group_of.items() if prior.names[i] in implied]
-    return replace(state, prior=prior.at(implied, names))
+def in_force(
+    settings: Settings,
+    parameters: Mapping[str, Tensor],
+    likelihoods: Sequence[Likelihood],
+    state: State,
+    optimizers: Sequence[Optimizer],
+) -> Decay:
+    """The decay under ``state``. Until an update has tuned the precision, that is the user's.
+
+    It is the one that they gave, or else what their optimizers' coupled decay amounts to.
+    """
+    scale = state.loss.per_nat(likelihoods) * settings.temperature / state.n_observations
+    prior = state.prior
+    if not state.is_tuned and settings.prior_precision is not None:
+        prior = prior.at(settings.prior_precision, state.covered)
+    elif not state.is_tuned:
+        decays = coupled_decay(optimizers)
+        own = {name: decays.get(parameters[name], 0) for name in prior.precision.group_of}
+        names = sorted(filter(own.get, own), key=own.__getitem__)  # A group takes its largest.
+        implied = {prior.names[prior.precision.group_of[n]]: own[n] / scale for n in names}
+        prior = prior.at(implied, names)
+    return Decay(replace(state, prior=prior), parameters, optimizers, scale, settings.is_fixed)
 
 
 def _anchored(decay: Decay, measurement: Measurement) -> tuple[LogDet, Tensor]:

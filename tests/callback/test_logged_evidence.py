@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from lightning_marglik import log_evidence
+from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import SLQ, Exact, auto
 from tests.callback.test_missing_decay import MOMENTUM, digits
 from tests.modules import Plain, blobs, fit, loader, mlp, precision, tuned, tuner
@@ -75,3 +76,14 @@ def test_repeated_draws_are_not_more_data():
     dataset = TensorDataset(*blobs().tensors)
     module, data = Plain(), DataLoader(dataset, 16, sampler=WeightedRandomSampler([1] * 48, 160))
     assert tuned(module, data).evidence(module, data, estimator=Exact()).n_data == 48
+
+
+def test_more_examples_than_a_given_n_data_are_refused():
+    module = Plain()
+    with pytest.raises(SetupError, match="holds 320 examples"):
+        tuned(module, n_data=48).evidence(module, loader(320))
+
+
+def test_a_sample_of_half_the_data_is_not_passed_off_as_accurate():
+    callback = tuned(wide(), digits(1000)[0], {"max_epochs": 1}, max_examples=500)
+    assert callback.history[0]["is_upper_estimate"]

@@ -3,6 +3,7 @@
 import logging
 from datetime import timedelta
 from functools import partial
+from statistics import median
 
 import lightning as L
 import pytest
@@ -216,3 +217,26 @@ def test_a_vanishing_factor_fails_no_update():
     net = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3))
     net[2].weight.data.mul_(1e-13)
     assert len(tuned(Plain(net, optimizer=partial(sgd, lr=0)), estimator=KFAC()).history) == 3
+
+
+@pytest.mark.parametrize("error", [torch.linalg.LinAlgError, ValueError])
+def test_a_numerical_failure_in_forward_skips_one_update(error):
+    class Failing(Plain):
+        def forward(self, x):
+            if self.global_step == 6 and not self.training:
+                raise error("singular")
+            return self.net(x)
+
+    with pytest.warns(UserWarning, match="skipped the update of epoch 1.*singular"):
+        assert [record["epoch"] for record in tuned(Failing()).history] == [0, 2]
+
+
+def test_the_report_gives_the_usual_decay_where_a_dying_learning_rate_inflates_the_last():
+    def scheduled(parameters):
+        optimizer = ADAMW(parameters, lr=0.03)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+    callback = tuned(Plain(optimizer=scheduled), loader(batch_size=4), {"max_epochs": 15})
+    usual = median(record["weight_decay"]["weight_decay"] for record in callback.history)
+    assert decay(callback) > 2 * usual
+    assert f"its median over the updates was {usual:.3g}" in str(callback.report())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from pytest import approx
-from timm.optim import Lamb, Lars, Lion, Lookahead
+from timm.optim import AdaBelief, Lamb, Lars, Lion, Lookahead
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
@@ -114,11 +114,18 @@ def test_a_trust_ratio_stays_on(optimizer, apply):
 
 
 def test_an_unknown_optimizer_keeps_its_decay_and_gets_a_penalty_beside_it():
-    callback = tuned(
-        Plain(optimizer=partial(torch.optim.Adafactor, lr=0.3, weight_decay=0.01)), trainer=LONG
-    )
+    module = Plain(optimizer=partial(torch.optim.Adafactor, lr=0.01, weight_decay=0.01))
+    callback = tuned(module, loader(batch_size=4), {"max_epochs": 25})
     assert {record["weight_decay"]["weight_decay"] for record in callback.history} == {0.01}
     assert most_added(callback, "weight_decay/penalty") > 0.01
+
+
+def test_an_unknown_optimizer_gets_no_faster_a_decay_than_adam():
+    found, adam = (
+        tuned(Plain(optimizer=partial(kind, lr=0.03)), trainer=LONG)
+        for kind in (AdaBelief, torch.optim.Adam)
+    )
+    assert 0 < most_added(found, "weight_decay/penalty") < 2 * most_added(adam)
 
 
 @pytest.mark.parametrize("options", [{}, HELD, HELD | {"subset": "last_layer"}], ids=str)
@@ -188,6 +195,7 @@ def test_a_group_with_zero_decay_beside_decayed_ones_gets_none(apply):
     callback = tuner(apply=apply)
     fit(module, callback, Look(), data=data, **LONG)
     assert most_added(callback) > 1e-3
+    assert "No decay reached net.0.weight" in str(callback.report())
 
 
 @pytest.mark.parametrize(

@@ -229,3 +229,20 @@ def test_a_second_fit_of_one_trainer_goes_on():
     trainer.fit_loop.max_epochs = 3
     trainer.fit(module, loader())
     assert callback.history == tuned().history
+
+
+def test_a_mid_epoch_resume_trains_between_its_updates():
+    run(saver(every_n_train_steps=1))
+    _, callback = run(ckpt_path="5.ckpt")
+    assert [record["step"] for record in callback.history] == [3, 8, 9, 12, 15]
+    assert {record["n_examples"] for record in callback.history} == {48}
+
+
+def test_a_checkpoint_callback_that_edits_its_checkpoints_still_saves_each_update():
+    class Stamping(ModelCheckpoint):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            checkpoint["stamp"] = 1
+
+    run(Stamping(".", "{step}", save_top_k=-1, every_n_train_steps=8), every_n_steps=4)
+    _, callback = run(ckpt_path="step=8.ckpt", every_n_steps=4)
+    assert [record["step"] for record in callback.history] == [4, 8, 12]

@@ -82,9 +82,13 @@ def test_a_stack_of_matrices_is_a_grouped_convolution(float64):
     assert found.fallbacks == expected.fallbacks == {}
 
 
-def test_an_offset_for_each_position_is_not_taken_for_a_bias(float64):
-    x, y = torch.randn(12, 20, 15), torch.randint(3, (12,))
-    model = spelled(lambda x, w, b: x @ w.T + b[:, None])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w, b: x @ w.T + b[:, None], lambda x, w, b: torch.add(b, x @ w.T, alpha=2)],
+    ids=["for each position", "at another scale"],
+)
+def test_another_offset_is_not_taken_for_a_bias(function, float64):
+    x, y, model = torch.randn(12, 20, 15), torch.randint(3, (12,)), spelled(function)
     whole, *parts = (
         evidence(model, x, y, KFAC(), subset=subset).log_det for subset in ("0", "0.w", "0.b")
     )
@@ -97,6 +101,12 @@ def test_a_matrix_that_is_copied_for_each_example_falls_back_by_name():
     assert found.fallbacks == {"0.w": "diagonal"}
 
 
+def test_a_long_vector_that_keeps_only_its_diagonal_is_named():
+    model = Net(lambda m, x: (x * m.w).view(len(x), 3, -1).sum(2), w=bare(300))
+    found = evidence(model, torch.randn(12, 300), torch.randint(3, (12,)), KFAC())
+    assert found.fallbacks == {"w": "diagonal of a vector"}
+
+
 def test_matrices_without_their_factors_are_named_in_the_result_and_the_report():
     model, x, y = build("tied")
     assert evidence(model, x, y, KFAC()).fallbacks == {"embed.weight": "full block"}
@@ -105,8 +115,8 @@ def test_matrices_without_their_factors_are_named_in_the_result_and_the_report()
     module = Plain(nn.Sequential(weight_norm(nn.Linear(4, 80)), nn.Tanh(), nn.Linear(80, 3)))
     callback = tuned(module, estimator=KFAC())
     name = "net.0.parametrizations.weight.original1"
-    assert callback.history[-1]["fallbacks"] == {name: "diagonal"}
-    assert f"could not factor {name}" in str(callback.report())
+    assert callback.history[-1]["fallbacks"][name] == "diagonal"
+    assert name in str(callback.report())
 
 
 @pytest.mark.parametrize("scale", [1e2, 1e3, 1e4, 1e5])

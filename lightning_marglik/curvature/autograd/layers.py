@@ -47,7 +47,10 @@ def find_layers(sites: Mapping[str, list[Site] | None]) -> dict[str, Layer]:
 
 
 def _is_added(site: Site) -> bool:
-    return isinstance(site.rule, Broadcast) and not site.rule.other and site.rule.factor == 1
+    """Whether the operation adds the weight to something else, and scales neither."""
+    rule = site.rule
+    is_plain = isinstance(rule, Broadcast) and not rule.other and rule.factor == 1
+    return is_plain and getattr(rule.saved, "alpha", 1) == 1
 
 
 def _are_alike(uses: list[Site]) -> bool:
