@@ -65,6 +65,23 @@ def table(name: str, labels: int, seed: int, data_dir: Path) -> Split:
     return Split(*map(TensorDataset, *map(_standardised, train, test)))
 
 
+def spoilt(name: str, labels: int, seed: int, data_dir: Path) -> Split:
+    """A table in which a tenth of the training targets are off by five standard deviations."""
+    split = table(name, labels, seed, data_dir)
+    outliers = split.train.tensors[1][: labels // 10]
+    outliers += 5 * torch.randn(outliers.shape, generator=torch.Generator().manual_seed(seed))
+    return split
+
+
+def counts(labels: int, seed: int, _: Path) -> Split:
+    """Generated counts, whose log rate depends on three of eight normal inputs."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(labels + 5000, 8, generator=generator)
+    log_rate = 1 + x[:, :1].sin() + 0.5 * (x[:, 1:2] * x[:, 2:3]).tanh()
+    parts = _drawn(x, torch.poisson(log_rate.exp(), generator), labels, generator)
+    return Split(*(TensorDataset(*part) for part in parts))
+
+
 def tumours(labels: int, seed: int, _: Path) -> Split:
     """The Wisconsin breast cancer table, with a binary label."""
     x, y = (torch.tensor(part).float() for part in load_breast_cancer(return_X_y=True))

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
-from lightning_marglik.likelihoods import Categorical
+from lightning_marglik.likelihoods import Categorical, StudentT
 
 _LOSSES = {
     "categorical": F.cross_entropy,
     "bernoulli": F.binary_cross_entropy_with_logits,
     "gaussian": F.mse_loss,
+    "laplace": F.l1_loss,
+    "huber": F.huber_loss,
+    "poisson": F.poisson_nll_loss,
 }
 
 
@@ -67,7 +70,8 @@ class Module(L.LightningModule):
         super().__init__()
         self.recipe, self.decay, self.net = recipe, decay, recipe.network()
         options = {"label_smoothing": recipe.smoothing} if recipe.smoothing else {}
-        self.loss = partial(_LOSSES[recipe.likelihood], **options)
+        is_called = recipe.likelihood == "student_t"
+        self.loss = StudentT() if is_called else partial(_LOSSES[recipe.likelihood], **options)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x)
@@ -125,6 +129,11 @@ def _dropout_cnn() -> nn.Module:
     return models.with_dropout(_CNN(), 0.3)
 
 
+def _table_mlp(inputs: int) -> nn.Module:
+    hidden = nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(64, 1))
+
+
 SUITE = {
     "digits, MLP, Adam": Recipe(_DIGITS, partial(models.mlp, 8), *_ADAM, 60),
     "digits, CNN with BatchNorm, Adam": Recipe(_DIGITS, partial(models.cnn, 8, True), *_ADAM, 60),
@@ -172,17 +181,23 @@ SUITE = {
     "Fashion, multi-label": Recipe(
         partial(data.overlaid, "fashion", 1000), _MLP, *_ADAMW, 60, likelihood="bernoulli"
     ),
-    "concrete, regression": Recipe(
-        partial(data.table, "concrete", 700),
-        lambda: nn.Sequential(
-            nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
-        ),
-        AdamW,
-        3e-3,
-        100,
-        likelihood="gaussian",
-        cosine=True,
-    ),
+    **{
+        name: Recipe(
+            load, partial(_table_mlp, inputs), AdamW, 3e-3, 100, likelihood=loss, cosine=True
+        )
+        for name, load, inputs, loss in (
+            ("concrete, regression", partial(data.table, "concrete", 700), 8, "gaussian"),
+            ("concrete, L1", partial(data.table, "concrete", 300), 8, "laplace"),
+            ("wine, Huber", partial(data.table, "wine", 300), 11, "huber"),
+            (
+                "concrete, 10% outliers, Student's t",
+                partial(data.spoilt, "concrete", 700),
+                8,
+                "student_t",
+            ),
+            ("made-up counts, Poisson", partial(data.counts, 400), 8, "poisson"),
+        )
+    },
     "CIFAR-10, BatchNorm": Recipe(_CIFAR, models.cifar_cnn, *_SGD, 20),
     "CIFAR-10, the same with crops and flips": Recipe(
         _CIFAR, models.cifar_cnn, *_SGD, 20, crops_and_flips=True

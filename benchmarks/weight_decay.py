@@ -26,6 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "layerwise": {"prior": "layerwise"},
 }
 SEARCHES = Path(__file__).with_name("searches.json")
+_OVER_LABELS = ("categorical", "bernoulli")
 _TEMPERATURES = torch.logspace(-0.7, 1.3, 101).tolist()
 
 
@@ -101,15 +102,16 @@ class Trials:
         held = models.outputs(module, train[~kept][0]), train[~kept][1]
         loss, temperature = min(
             (scores(recipe.likelihood, held[0] / t, held[1])["loss"], t)
-            for t in ([1.0] if recipe.likelihood == "gaussian" else _TEMPERATURES)
+            for t in (_TEMPERATURES if recipe.likelihood in _OVER_LABELS else [1.0])
         )
         return scores(recipe.likelihood, output / temperature, y) | {"held_out": loss}
 
 
 def scores(likelihood: str, output: Tensor, y: Tensor) -> Result:
     """The NLL as ``loss`` and the error in percent; for a regression, the RMSE alone."""
-    if likelihood == "gaussian":
-        return {"loss": F.mse_loss(output, y).sqrt().item()}
+    if likelihood not in _OVER_LABELS:
+        mean = output.exp() if likelihood == "poisson" else output
+        return {"loss": F.mse_loss(mean, y).sqrt().item()}
     if likelihood == "bernoulli":
         loss, wrong = F.binary_cross_entropy_with_logits(output, y), (output > 0) != y
     else:

@@ -56,7 +56,7 @@ class Objective:
     """
 
     def __init__(
-        self, model: nn.Module, likelihood: str | Likelihood | None, temperature: float = 1.0
+        self, model: nn.Module, likelihood: str | nn.Module | None, temperature: float = 1.0
     ) -> None:
         if not 0 < temperature < float("inf"):
             raise SetupError(f"`temperature` must be above 0, got {temperature}.")

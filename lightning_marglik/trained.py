@@ -16,7 +16,6 @@ from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import declared
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Grouping, Patterns, Prior, group_labels, layer_of
 from lightning_marglik.ranks import Ranks
@@ -30,7 +29,7 @@ def log_evidence(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    likelihood: str | Likelihood | None = None,
+    likelihood: str | nn.Module | None = None,
     prior_precision: float | Tensor | Mapping[str, float | Tensor] = 1.0,
     estimator: LogDetEstimator | None = None,
     subset: Patterns = "all",
@@ -45,7 +44,7 @@ def log_evidence(
     Args:
         model: Any module. It may define ``marglik_step``. It is left as it was.
         batches: All of them are read once, and held for the passes that follow.
-        likelihood: A name, a ``Likelihood``, or ``None`` for the model's only one.
+        likelihood: A name, a torch loss, a ``Likelihood``, or ``None`` for the model's only one.
         prior_precision: One value, or one for each group by name, as in ``tuner.hyperparameters``.
         estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
         subset: ``"all"``, ``"last_layer"``, or parameter-name patterns.

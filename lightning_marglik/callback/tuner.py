@@ -22,7 +22,6 @@ from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
@@ -64,8 +63,8 @@ class MarginalLikelihoodTuner(Callback):
     hyperparameters. It adds the weight decay that training lacks, or lowers a far too strong one.
 
     Args:
-        likelihood: ``"categorical"``, ``"bernoulli"``, ``"gaussian"``, a ``Likelihood``, or
-            ``None`` for the module's only ``Likelihood`` attribute.
+        likelihood: A name such as ``"categorical"`` or ``"gaussian"``, a torch loss module, a
+            ``Likelihood``, or ``None`` for the module's only ``Likelihood`` attribute.
         apply: ``"missing"`` adds only the decay that training lacks. ``"all"`` puts the whole
             prior in the place of the optimizer's decay, as the papers do.
         prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, parameter-name patterns by group
@@ -120,7 +119,7 @@ class MarginalLikelihoodTuner(Callback):
     def __init__(
         self,
         *,
-        likelihood: str | Likelihood | None = None,
+        likelihood: str | nn.Module | None = None,
         apply: str = "missing",
         prior: str | dict[str, str | list[str]] = "scalar",
         prior_precision: float | dict[str, float] | None = None,

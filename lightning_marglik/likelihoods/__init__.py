@@ -1,5 +1,10 @@
 """Losses as distributions over targets."""
 
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods.base import Likelihood
 from lightning_marglik.likelihoods.bernoulli import Bernoulli
@@ -8,6 +13,8 @@ from lightning_marglik.likelihoods.fixmatch import FixMatch
 from lightning_marglik.likelihoods.from_loss import FromLoss
 from lightning_marglik.likelihoods.gaussian import Gaussian
 from lightning_marglik.likelihoods.generalized import GeneralizedCrossEntropy
+from lightning_marglik.likelihoods.poisson import Poisson
+from lightning_marglik.likelihoods.robust import Huber, Laplace, StudentT
 
 __all__ = [
     "Bernoulli",
@@ -16,22 +23,47 @@ __all__ = [
     "FromLoss",
     "Gaussian",
     "GeneralizedCrossEntropy",
+    "Huber",
+    "Laplace",
     "Likelihood",
+    "Poisson",
+    "StudentT",
 ]
 
 _BY_NAME: dict[str, type[Likelihood]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,
     "gaussian": Gaussian,
+    "laplace": Laplace,
+    "huber": Huber,
+    "student_t": StudentT,
+    "poisson": Poisson,
+}
+_BY_LOSS: dict[type[nn.Module], Callable[[Any], Likelihood]] = {
+    nn.CrossEntropyLoss: lambda loss: Categorical(
+        weight=loss.weight, ignore_index=loss.ignore_index, label_smoothing=loss.label_smoothing
+    ),
+    nn.BCEWithLogitsLoss: lambda loss: Bernoulli(
+        pos_weight=1.0 if loss.pos_weight is None else loss.pos_weight
+    ),
+    nn.MSELoss: lambda _: Gaussian(),
+    nn.L1Loss: lambda _: Laplace(),
+    nn.HuberLoss: lambda loss: Huber(delta=loss.delta),
+    nn.SmoothL1Loss: lambda loss: Huber(delta=loss.beta) if loss.beta else Laplace(),
+    nn.PoissonNLLLoss: lambda loss: Poisson(log_input=loss.log_input),
 }
 
 
-def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
-    """The likelihood itself, or a new one of that name."""
+def as_likelihood(likelihood: str | nn.Module) -> Likelihood:
+    """The likelihood itself, or a new one of that name or for that torch loss."""
     if isinstance(likelihood, Likelihood):
         return likelihood
-    if likelihood not in _BY_NAME:
+    if type(likelihood) in _BY_LOSS:
+        return _BY_LOSS[type(likelihood)](likelihood)  # type: ignore[index]
+    if not (isinstance(likelihood, str) and likelihood in _BY_NAME):
+        losses = ", ".join(f"nn.{kind.__name__}" for kind in _BY_LOSS)
         raise SetupError(
-            f"`likelihood` must be one of {list(_BY_NAME)} or a Likelihood, got {likelihood!r}."
+            f"`likelihood` must be one of {list(_BY_NAME)}, a Likelihood, or an instance of "
+            f"{losses}; got {likelihood!r}."
         )
     return _BY_NAME[likelihood]()

@@ -29,6 +29,9 @@ class Likelihood(nn.Module, ABC):
         ``v`` and ``R v`` have the shape of ``output``. ``R`` does not mix examples.
         """
 
+    def start_from(self, target: Tensor) -> None:
+        """Give default settings a start that suits a fit's first targets."""
+
     def count(self, output: Tensor, target: Tensor) -> Tensor:
         """How many observations the batch holds, leaving out ignored ones."""
         return output.new_tensor(self.log_prob(output, target).numel())
@@ -87,6 +90,19 @@ def paired(output: Tensor, target: Tensor) -> Tensor:
             f"{tuple(target.shape)}. Return matching tensors from `marglik_step`."
         )
     return target.reshape(output.shape).to(output.dtype)
+
+
+def for_each_output(name: str, value: Tensor, output: Tensor) -> Tensor:
+    """The ``value`` of the setting ``name``, which must broadcast to one example's output."""
+    if value.numel() == 1:
+        value = value.reshape(())
+    sizes = zip(reversed(value.shape), reversed(output.shape), strict=False)
+    if value.ndim >= output.ndim or any(size not in (1, other) for size, other in sizes):
+        raise SetupError(
+            f"`{name}` of shape {tuple(value.shape)} does not fit outputs of shape "
+            f"{tuple(output.shape)}. Give one value, or one per output."
+        )
+    return value.expand_as(output)
 
 
 def softmax_root(log_p: Tensor, dim: int, scale: Tensor | float = 1.0) -> LinearMap:

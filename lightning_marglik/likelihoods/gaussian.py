@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, on_cpu
-from lightning_marglik.likelihoods.base import Likelihood, LinearMap, paired
+from lightning_marglik.likelihoods.base import Likelihood, LinearMap, for_each_output, paired
 
 
 class Gaussian(Likelihood):
@@ -62,13 +62,4 @@ class Gaussian(Likelihood):
         return 2 / on_cpu(self.noise).pow(-2).mean().item()  # Keeps the outputs' total weight.
 
     def _std_for(self, output: Tensor) -> Tensor:
-        std = current(self.noise, output)
-        if std.numel() == 1:
-            std = std.reshape(())
-        sizes = zip(reversed(std.shape), reversed(output.shape), strict=False)
-        if std.ndim >= output.ndim or any(size not in (1, other) for size, other in sizes):
-            raise SetupError(
-                f"`noise` of shape {tuple(std.shape)} does not fit outputs of shape "
-                f"{tuple(output.shape)}. Give one value, or one per output."
-            )
-        return std.expand_as(output)
+        return for_each_output("noise", current(self.noise, output), output)

@@ -16,11 +16,10 @@ from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
-from lightning_marglik.hyperparameters import current
-from lightning_marglik.likelihoods import Bernoulli, Gaussian
-from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective, Term
 from lightning_marglik.posterior.covariances import Block, covariance, variance
+from lightning_marglik.posterior.targets import described, predictive
 from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
@@ -54,8 +53,9 @@ class Posterior:
     ) -> distributions.Distribution:
         """The distribution of the targets for a batch of inputs, at a backward pass per output.
 
-        Regression gives a ``Normal`` that includes the noise. Classification gives a
-        ``Categorical`` or a ``Bernoulli``, by the probit approximation to each class's log odds.
+        Regression gives a ``Normal``, a ``Laplace`` or a ``StudentT`` that includes the noise, and
+        counts a ``NegativeBinomial``. Classification gives a ``Categorical`` or a ``Bernoulli``,
+        by the probit approximation to each class's log odds.
 
         Args:
             x: What ``forward`` takes: a tensor, a tuple of arguments, or a dict of keywords.
@@ -68,13 +68,7 @@ class Posterior:
                 for part in _split(x)
             ]
         mean, spread = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
-        if self.target["kind"] == "gaussian":
-            return distributions.Normal(mean, (spread + self.target["noise"].to(mean) ** 2).sqrt())
-        log_odds = mean / (1 + math.pi / 8 * spread).sqrt()
-        if self.target["kind"] == "bernoulli":
-            return distributions.Bernoulli(logits=log_odds)
-        classes_last = log_odds.movedim(self.target["class_dim"], -1)
-        return distributions.Categorical(logits=nn.functional.logsigmoid(classes_last))
+        return predictive(self.target, mean, spread)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the weights and their covariance, as tensors and plain values."""
@@ -104,7 +98,7 @@ class Posterior:
         side = min(rows, weights)
         is_small = side <= _EXACT_SIDE and side * weights <= _EXACT_NUMBERS
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
-        target = _target(curvature.survey().terms[0][0])
+        target = described(curvature.survey().terms[0][0])
         return cls(
             model, list(curvature.weights), covariance(curvature, precision, estimator), target
         )
@@ -149,26 +143,6 @@ def copy_of(model: nn.Module) -> nn.Module:
         v for module in model.modules() for v in vars(module).values() if isinstance(v, Tensor)
     ]
     return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
-
-
-def _target(term: Term) -> dict[str, Any]:
-    likelihood = term.likelihood
-    if isinstance(likelihood, Gaussian):
-        return {
-            "kind": "gaussian",
-            "noise": current(likelihood.noise, term.output).detach().clone(),
-        }
-    if isinstance(likelihood, Bernoulli):
-        return {"kind": "bernoulli"}
-    if isinstance(likelihood, OverClasses):
-        return {
-            "kind": "categorical",
-            "class_dim": likelihood.find_classes(term.output, term.target),
-        }
-    raise SetupError(
-        f"There is no predictive for {type(likelihood).__name__}. "
-        "Make the supervised term the first that `marglik_step` returns."
-    )
 
 
 def _split(x: Any) -> Iterator[Any]:

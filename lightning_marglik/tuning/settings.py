@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.estimators.probing import require_positive
-from lightning_marglik.likelihoods import Likelihood, as_likelihood
+from lightning_marglik.likelihoods import as_likelihood
 from lightning_marglik.priors import PRIORS, Grouping, Patterns, unknown_prior
 
 
@@ -13,7 +15,7 @@ from lightning_marglik.priors import PRIORS, Grouping, Patterns, unknown_prior
 class Settings:
     """See :class:`~lightning_marglik.MarginalLikelihoodTuner` for what each one means."""
 
-    likelihood: str | Likelihood | None
+    likelihood: str | nn.Module | None
     apply: str
     prior: Grouping
     prior_precision: float | dict[str, float] | None

@@ -11,7 +11,6 @@ from lightning_marglik.curvature import Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
@@ -28,7 +27,7 @@ def first_state(
     """For a new fit, from the ``survey`` of its ``first`` batch. Every precision is 1."""
     objective = laplace.objective
     weights = {name: objective.parameters[name].detach() for name in laplace.subset}
-    if isinstance(objective.likelihood, Gaussian):
+    if objective.likelihood and objective.hyperparameters:
         targets = first.ranks.gather(survey.terms[0][0].target.flatten().cpu())
         objective.likelihood.start_from(torch.cat(targets))
 

@@ -1,0 +1,141 @@
+"""The likelihoods with heavy tails, and counts, against quadrature and torch's distributions."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pytest import approx
+from torch import distributions, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_marglik import Hyperparameter, Posterior, log_evidence
+from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import KFAC, SLQ, Chebyshev, Diagonal, Exact
+from lightning_marglik.likelihoods import Categorical, Huber, Laplace, Poisson, StudentT
+from tests.modules import Plain, loader, mlp, sgd, tuned
+
+GRID = torch.linspace(-400, 400, 800_001, dtype=torch.float64)
+# name: (the likelihood, every target that matters, the width of each)
+CASES = {
+    "laplace": (Laplace(0.7), GRID + 5e-4, 1e-3),
+    "huber": (Huber(0.7, delta=0.5), GRID, 1e-3),
+    "huber, nearly laplace": (Huber(0.5, delta=0.05), GRID, 1e-3),
+    "student": (StudentT(0.7, 3.0), GRID, 1e-3),
+    "poisson": (Poisson(), torch.arange(60.0).double(), 1),
+    "poisson rate": (Poisson(log_input=False), torch.arange(60.0).double(), 1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_normalised_and_its_curvature_is_its_fisher_information(case):
+    likelihood, y, width = CASES[case]
+    z = torch.full_like(y, 2.0).requires_grad_()
+    log_p = likelihood.log_prob(z, y)
+    (score,) = torch.autograd.grad(log_p.sum(), z)
+    p = log_p.detach().exp() * width
+    assert p.sum().item() == approx(1, rel=1e-5)
+    root = likelihood.hessian_root(z[:1], y[:1])(torch.ones(1))
+    assert root.item() ** 2 == approx((p @ score.square()).item(), rel=1e-3)
+    assert likelihood.misfit(z, y).min().item() > -1e-7
+    if isinstance(likelihood, Huber):
+        variance = likelihood.variance(torch.tensor(likelihood.scale)).item()
+        assert variance == approx((p @ (y - 2).square()).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("estimator", [Exact(), KFAC(), Diagonal(), SLQ(), Chebyshev()], ids=str)
+@pytest.mark.parametrize("kind", [Laplace, Huber, StudentT])
+def test_the_gradient_in_the_scale_is_the_finite_difference(kind, estimator, float64):
+    model, batches = mlp(outputs=2), [(torch.randn(20, 4), torch.randn(20, 2))]
+    reference = estimator if estimator.errs_high else Exact()
+
+    def evidence(scale, estimator):
+        likelihood = kind(Hyperparameter(scale, positive=True))
+        return log_evidence(model, batches, likelihood=likelihood, estimator=estimator)
+
+    above, below = (evidence(0.4 + step, reference).value for step in (1e-6, -1e-6))
+    found = evidence(0.4, estimator).gradient["scale"].item()
+    assert found == approx((above - below) / 2e-6, rel=1e-5 if estimator is reference else 0.02)
+
+
+def fitted(y_of, loss, likelihood, units=1):
+    x = torch.randn(1000, 4)
+    data = DataLoader(TensorDataset(x, y_of(x[:, 0] / 2)[:, None]), 500)
+    module = Plain(nn.Linear(4, 1), loss, partial(torch.optim.Adam, lr=0.05 * units))
+    for parameter in module.parameters():
+        parameter.data *= units
+    callback = tuned(module, data, {"max_epochs": 40}, likelihood=likelihood)
+    return callback, module, data
+
+
+@pytest.mark.parametrize("units", [0.01, 1, 100])
+def test_l1_recovers_its_scale_in_any_units_and_its_intervals_cover(units):
+    def draw(mean):
+        return units * distributions.Laplace(mean, 0.3).sample()
+
+    callback, module, data = fitted(draw, F.l1_loss, "laplace", units)
+    assert callback.hyperparameters["scale"].item() == approx(0.3 * units, rel=0.15)
+    callback.posterior(module, data).save("posterior.pt")
+    x = torch.randn(2000, 4)
+    quantiles = Posterior.load("posterior.pt", module).predict(x).cdf(draw(x[:, :1] / 2))
+    assert ((quantiles - 0.5).abs() < 0.45).float().mean().item() == approx(0.9, abs=0.04)
+
+
+def test_student_t_recovers_its_scale_and_degrees_of_freedom():
+    loss = StudentT()
+    callback, module, data = fitted(
+        lambda z: distributions.StudentT(2, z, 0.2).sample(), loss, None
+    )
+    assert (float(loss.scale), float(loss.df)) == approx((0.2, 2), rel=0.2)
+    assert module.net.weight[0].tolist() == approx([0.5, 0, 0, 0], abs=0.05)
+    found = callback.posterior(module, data).predict(torch.zeros(1, 4))
+    assert (found.scale.item(), found.df.item()) == approx(
+        (float(loss.scale), float(loss.df)), rel=0.01
+    )
+
+
+def test_counts_are_predicted_with_their_rate_and_more_than_its_spread_far_from_the_data():
+    callback, module, data = fitted(lambda z: torch.poisson(z.exp()), F.poisson_nll_loss, "poisson")
+    x = torch.tensor([[2.0, 0, 0, 0], [2.0, 15, 0, 0]])
+    found = callback.posterior(module, data).predict(x)
+    assert found.mean[0].item() == approx(torch.e, rel=0.15)
+    near, far = (found.variance / found.mean).flatten().tolist()
+    assert 1 < near < 1.05 < far
+
+
+@pytest.mark.parametrize(
+    ("loss", "likelihood"),
+    [
+        (nn.MSELoss(), "gaussian"),
+        (nn.L1Loss(reduction="sum"), "laplace"),
+        (nn.HuberLoss(), "huber"),
+        (nn.SmoothL1Loss(beta=0.2), Huber(delta=0.2)),
+        (nn.PoissonNLLLoss(), "poisson"),
+        (nn.BCEWithLogitsLoss(), "bernoulli"),
+        (
+            nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), label_smoothing=0.1),
+            Categorical(weight=[1.0, 2, 3], label_smoothing=0.1),
+        ),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_a_torch_loss_names_its_likelihood(loss, likelihood):
+    x, y = loader().dataset.tensors
+    y = y if isinstance(loss, nn.CrossEntropyLoss) else F.one_hot(y).float()
+    found, expected = (
+        tuned(
+            Plain(loss=loss, optimizer=partial(sgd, lr=0.01)),
+            DataLoader(TensorDataset(x, y), 16),
+            likelihood=given,
+        ).history
+        for given in (loss, likelihood)
+    )
+    assert found == expected
+    assert len(found) == 3
+
+
+def test_a_loss_with_no_likelihood_or_other_settings_is_refused():
+    with pytest.raises(SetupError, match="KLDivLoss"):
+        tuned(likelihood=nn.KLDivLoss())
+    with pytest.raises(SetupError, match="not that of the declared likelihood, Huber"):
+        fitted(lambda z: z + torch.randn_like(z), nn.HuberLoss(delta=0.1), "huber")
