@@ -15,7 +15,7 @@ RECIPES = (
     "digits, CNN with BatchNorm, SGD",
     "Fashion, MLP, SGD",
     "Fashion, MLP with BatchNorm, Adam",
-    "Fashion, 20% wrong, Adam",
+    "Fashion, 20% wrong, Adam",  # Too many labels to calibrate on.
 )
 
 

@@ -44,6 +44,8 @@ class Residuals:
 
 def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection[str]) -> Residuals:
     """Take one gradient over the sample. Call it inside ``guarded``, on every rank."""
+    if prior.mean:  # Their offsets from it have a scale.
+        scale_free = ()
     depth = _depth(curvature, scale_free)
     scales = curvature.survey().scales
     means = _RunningMeans()

@@ -119,5 +119,10 @@ def test_training_feels_the_larger_of_the_two_pulls():
     assert rules.felt(replace(residuals(), pull=2, pull_from_mean=1), demand=4) == 0.5
 
 
-def test_no_momentum_bears_a_tenth_of_the_shrink():
-    assert (rules.shrink_allowance(True), rules.shrink_allowance(False)) == (1, 0.1)
+def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():
+    found = [rules.shrink_allowance(momentum, mean) for momentum in (1, 0) for mean in (0, 1)]
+    assert found == approx([1, 0.4, 0.1, 0.04])
+
+
+def test_an_upper_estimate_is_scaled_down_to_the_rank_and_never_up():
+    assert [count * rules.within_rank(count, 1000) for count in (10, 5000)] == [10, 1000]

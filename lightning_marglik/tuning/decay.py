@@ -113,7 +113,8 @@ class Decay:
             return Amounts(own)
         unit = self.unit(slot)
         wanted = self._wanted[slot.name] / (unit or 1)
-        counted = own if unit and not self.state.prior.mean else 0.0
+        has_mean = bool(self.state.prior.mean)
+        counted = own if unit and not has_mean else 0.0
         change = rules.change_in_decay(counted, wanted, dose.fraction, dose.ceiling)
         if slot.name in self._scale_free:
             change = rules.change_for_scale_free(change, dose.scale_free_share)
@@ -122,8 +123,8 @@ class Decay:
         divisor = dose.divisors.get(slot.name, 0.0)
         if not divisor and slot.kind is not Kind.UNKNOWN:
             return Amounts(own, penalty=change)
-        most = dose.fastest_shrink * rules.shrink_allowance(not lacks_momentum(slot.group))
-        most /= max(rate_of(slot.group), 1e-30)
+        allowance = rules.shrink_allowance(not lacks_momentum(slot.group), has_mean)
+        most = allowance * dose.fastest_shrink / max(rate_of(slot.group), 1e-30)
         if slot.kind is Kind.DECOUPLED:
             return Amounts(own, shrink=min(change, most))
         return Amounts(own, penalty=min(change * (unit or 1), divisor and most * divisor))

@@ -59,13 +59,18 @@ def count_at_anchor(factor: float, count: float, log_det: float) -> float:
     return factor ** -min(1.0, count / max(log_det, 1e-30))
 
 
+def within_rank(count: float, rank: float) -> float:
+    """What an upper estimate is multiplied by: effective parameters cannot outnumber outputs."""
+    return min(1.0, rank / max(count, 1e-30))
+
+
 def discount(count: float, rank: float, is_deep: bool) -> float:
-    """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
+    """The same for the prior and the noise, so that a larger problem brings no jump in decay.
 
     Where the default can no longer calibrate it, K-FAC counts about twice too many effective
-    parameters in a deep network. And no network has more than its data have outputs.
+    parameters in a deep network. A loss's settings do better by its whole gradient.
     """
-    return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
+    return min(1 / _OVERCOUNT if is_deep else 1.0, within_rank(count, rank))
 
 
 def lean(residuals: Residuals, is_deep: bool) -> float:
@@ -166,10 +171,11 @@ def fastest_shrink(residuals: Residuals, steps: int, is_deep: bool) -> float:
     return math.inf if residuals.hardness is None else 1 / lifetime
 
 
-def shrink_allowance(has_momentum: bool) -> float:
-    """How much of :func:`fastest_shrink` an optimizer bears.
+def shrink_allowance(has_momentum: bool, has_mean: bool) -> float:
+    """How much of :func:`fastest_shrink` training bears.
 
     Normalised steps with no momentum, as RMSprop's are by default, are stable only once the loss is
     small. Decay holds the loss up, and training then goes on breaking down every few epochs.
+    Decay toward a prior's mean shrinks what was learnt and keeps the rest, which may be random.
     """
-    return 1.0 if has_momentum else 0.1
+    return (1.0 if has_momentum else 0.1) * (0.4 if has_mean else 1.0)

@@ -42,7 +42,7 @@ def first_state(
     anchors = []
     if settings.prior_mean == "initial":
         prior = replace(prior, mean={name: weight.clone() for name, weight in weights.items()})
-    elif not settings.is_fixed:
+    if not settings.is_fixed:
         anchors = [
             {name: weights[name].float().square().sum().item() for name in layer}
             for layer in laplace.scale_free_layers(first)

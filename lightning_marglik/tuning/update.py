@@ -52,15 +52,17 @@ def update(
             "make it a plain number."
         )
     log_det, norms = _anchored(decay, measurement)
+    slopes = log_det.gradient
     if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
         count = log_det.effective_parameters.sum().item()
+        slopes = log_det.times(rules.within_rank(count, survey.rank)).gradient
         log_det = log_det.times(rules.discount(count, survey.rank, decay.is_deep))
     leans = settings.chooses_estimator and settings.fixed_point
     lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
 
     present = measurement.values | {PRIOR: state.prior.precision.values}
     stepped, optimizer_state = hyper_optimizer.step(
-        state.hyper_optimizer, present, measurement, log_det, norms
+        state.hyper_optimizer, present, measurement, replace(log_det, gradient=slopes), norms
     )
     values = stepped | {
         name: _noise(name, measurement, log_det).clamp(*bounds)
@@ -135,7 +137,7 @@ def _anchored(decay: Decay, measurement: Measurement) -> tuple[LogDet, Tensor]:
     log_det = measurement.log_det
     squares = measurement.squares
     per_group = decay.state.prior.precision.per_group
-    factors = rules.anchoring(decay.state.anchors, squares)
+    factors = {} if decay.state.prior.mean else rules.anchoring(decay.state.anchors, squares)
     norms = per_group({name: square * factors.get(name, 1) for name, square in squares.items()})
     if not factors:
         return log_det, norms

@@ -139,6 +139,23 @@ def test_weights_that_feed_a_normalisation_keep_a_decay_that_is_lowered_elsewher
     assert max(seen[module.net[3].weight], decay(callback)) < 0.2
 
 
+@pytest.mark.parametrize("prior_mean", ["zero", "initial"])
+def test_on_easy_labels_nothing_is_added_to_weights_that_feed_a_normalisation(prior_mean):
+    class Look(L.Callback):
+        def on_after_backward(self, trainer, module):
+            self.own = [layer.weight.grad.clone() for layer in module.net[::3]]
+
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            pairs = zip(self.own, module.net[::3], strict=True)
+            self.is_own = [torch.equal(own, layer.weight.grad) for own, layer in pairs]
+
+    easy, look = blobs(), Look()
+    easy.tensors[0].add_(3 * F.one_hot(easy.tensors[1], 4))
+    module = Plain(mlp(nn.BatchNorm1d(8)), optimizer=partial(MOMENTUM, lr=0.3))
+    fit(module, tuner(prior_mean=prior_mean), look, data=DataLoader(easy, 48), max_epochs=30)
+    assert look.is_own == [True, False]
+
+
 @pytest.mark.parametrize(
     "optimizer", [partial(MOMENTUM, weight_decay=1e-4), partial(torch.optim.Adam, lr=0.01)]
 )
