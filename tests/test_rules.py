@@ -126,3 +126,9 @@ def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():
 
 def test_an_upper_estimate_is_scaled_down_to_the_rank_and_never_up():
     assert [count * rules.within_rank(count, 1000) for count in (10, 5000)] == [10, 1000]
+
+
+def test_a_classifiers_settings_pay_for_the_complexity_that_a_weaker_decay_leaves():
+    costs = [rules.cost_at_dose(residuals(), applied, 50, 100) for applied in (3, 1, 0.25, 0.02, 0)]
+    assert costs == approx([1, 1, 2, 50**0.5, 50**0.5])
+    assert rules.cost_at_dose(residuals(hardness=None), 0.25, 50, 100) == 1

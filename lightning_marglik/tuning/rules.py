@@ -14,6 +14,7 @@ from lightning_marglik.residuals import Residuals
 MOST_FACTOR = 10.0  # The most that one update multiplies or divides a positive value by.
 _DAMPING = 0.8
 _OVERCOUNT = 2
+_LEAST_IN_FORCE = 0.02
 _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains little more than 0.08.
 _TOO_LITTLE = 0.5
 _TOO_MUCH = 1.5
@@ -71,6 +72,17 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
     parameters in a deep network. A loss's settings do better by its whole gradient.
     """
     return min(1 / _OVERCOUNT if is_deep else 1.0, within_rank(count, rank))
+
+
+def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:
+    """What the log determinant's slope in a classifier's declared values is multiplied by.
+
+    It is measured at the evidence's precision, of which only a fraction is ``in_force``. A robust
+    loss would otherwise leave to the prior work that the prior is not allowed to do.
+    """
+    if residuals.hardness is None:
+        return 1.0
+    return count_at_anchor(min(1.0, max(in_force, _LEAST_IN_FORCE)), count, log_det)
 
 
 def lean(residuals: Residuals, is_deep: bool) -> float:

@@ -52,10 +52,16 @@ def update(
             "make it a plain number."
         )
     log_det, norms = _anchored(decay, measurement)
-    slopes = log_det.gradient
-    if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
-        count = log_det.effective_parameters.sum().item()
-        slopes = log_det.times(rules.within_rank(count, survey.rank)).gradient
+    count = log_det.effective_parameters.sum().item()
+    cost = 1.0  # Of the log determinant's slope in the values that the hyper-optimizer steps.
+    if residuals and state.values and settings.apply == "missing":
+        applied = decay.fraction_of(state.prior.precision.values, divisors)
+        cost = rules.cost_at_dose(residuals, applied, count, log_det.value)
+    is_upper = settings.chooses_estimator and measurement.evidence.is_upper_estimate
+    slopes = log_det.times(
+        cost * (rules.within_rank(count, survey.rank) if is_upper else 1)
+    ).gradient
+    if is_upper:
         log_det = log_det.times(rules.discount(count, survey.rank, decay.is_deep))
     leans = settings.chooses_estimator and settings.fixed_point
     lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
