@@ -168,7 +168,7 @@ def test_a_network_that_changes_its_input_in_place():
     ("options", "message"),
     [
         ({"likelihood": None}, "Pass `likelihood=`"),
-        ({"likelihood": "poisson"}, "must be one of"),
+        ({"likelihood": "gamma"}, "must be one of"),
         ({"subset": "nothing"}, "matches none"),
         ({"prior_precision": 0.0}, "above 0"),
         ({"prior_precision": {"0": 1.0}}, "no value for the group '3'"),

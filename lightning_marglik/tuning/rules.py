@@ -75,7 +75,7 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
 
 
 def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:
-    """What the log determinant's slope in a classifier's declared values is multiplied by.
+    """What the log determinant's slope in a classification loss's settings is multiplied by.
 
     It is measured at the evidence's precision, of which only a fraction is ``in_force``. A robust
     loss would otherwise leave to the prior work that the prior is not allowed to do.

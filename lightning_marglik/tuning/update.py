@@ -52,17 +52,9 @@ def update(
             "make it a plain number."
         )
     log_det, norms = _anchored(decay, measurement)
-    count = log_det.effective_parameters.sum().item()
-    cost = 1.0  # Of the log determinant's slope in the values that the hyper-optimizer steps.
-    if residuals and state.values and settings.apply == "missing":
-        applied = decay.fraction_of(state.prior.precision.values, divisors)
-        cost = rules.cost_at_dose(residuals, applied, count, log_det.value)
-    is_upper = settings.chooses_estimator and measurement.evidence.is_upper_estimate
-    slopes = log_det.times(
-        cost * (rules.within_rank(count, survey.rank) if is_upper else 1)
-    ).gradient
-    if is_upper:
-        log_det = log_det.times(rules.discount(count, survey.rank, decay.is_deep))
+    slopes = _slopes(decay, measurement, log_det, residuals, divisors, settings)
+    if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
+        log_det = log_det.times(rules.discount(_count(log_det), survey.rank, decay.is_deep))
     leans = settings.chooses_estimator and settings.fixed_point
     lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
 
@@ -96,11 +88,10 @@ def update(
     fraction = None
     if decay.is_changed() or not rules.is_near_enough(felt, share):
         fraction = rules.next_fraction(decay.fraction_of(precision, divisors), felt, share)
-    backed = lean * log_det.effective_parameters.sum().item() / demand
     dose = Dose(
         is_whole=settings.apply == "all",
         fraction=fraction,
-        ceiling=rules.ceiling(residuals, backed),
+        ceiling=rules.ceiling(residuals, backed=lean * _count(log_det) / demand),
         scale_free_share=rules.share_for_scale_free(residuals),
         fastest_shrink=rules.fastest_shrink(residuals, steps, decay.is_deep),
         divisors=divisors,
@@ -136,6 +127,31 @@ def in_force(
         implied = {prior.names[prior.precision.group_of[n]]: own[n] / scale for n in names}
         prior = prior.at(implied, names)
     return Decay(replace(state, prior=prior), parameters, optimizers, scale, settings.is_fixed)
+
+
+def _count(log_det: LogDet) -> float:
+    return log_det.effective_parameters.sum().item()
+
+
+def _slopes(
+    decay: Decay,
+    measurement: Measurement,
+    log_det: LogDet,
+    residuals: Residuals | None,
+    divisors: dict[str, float],
+    settings: Settings,
+) -> dict[str, Tensor]:
+    """The log determinant's slope in each declared value, as the hyper-optimizer is to see it."""
+    survey = measurement.survey
+    count = _count(log_det)
+    is_upper = settings.chooses_estimator and measurement.evidence.is_upper_estimate
+    slopes = log_det.times(rules.within_rank(count, survey.rank) if is_upper else 1).gradient
+    of_the_loss = [name for name in slopes if name not in survey.inner]
+    if not (residuals and of_the_loss and settings.apply == "missing"):
+        return slopes
+    applied = decay.fraction_of(decay.state.prior.precision.values, divisors)
+    cost = rules.cost_at_dose(residuals, applied, count, log_det.value)
+    return slopes | {name: cost * slopes[name] for name in of_the_loss}
 
 
 def _anchored(decay: Decay, measurement: Measurement) -> tuple[LogDet, Tensor]:

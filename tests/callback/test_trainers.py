@@ -157,11 +157,11 @@ def test_lr_find_leaves_no_trace():
 def test_monitoring_the_evidence_through_burn_in(validation):
     monitor = {"monitor": "marglik/log_evidence", "mode": "max"}
     callback, saver = tuner(likelihood=None, burn_in=3), ModelCheckpoint(".", **monitor)
-    options = {"max_epochs": 6, "enable_checkpointing": True, **validation}
+    options = {"max_epochs": 7, "enable_checkpointing": True, **validation}
     module, unmonitored = Saved(), Saved()
     trainer = fit(module, callback, saver, EarlyStopping(**monitor, patience=3), **options)
     fit(unmonitored, tuner(likelihood=None, burn_in=3), **options)
-    assert trainer.current_epoch == 6
+    assert trainer.current_epoch == 7
     assert saver.best_model_score > callback.history[0]["log_evidence"]
     assert torch.equal(weights(module), weights(unmonitored))
 
