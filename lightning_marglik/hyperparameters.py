@@ -90,6 +90,15 @@ def on_cpu(setting: Setting) -> Tensor:
     return current(setting, torch.empty(0, dtype=torch.float64)).detach()
 
 
+def positive_setting(setting: Setting | None, start: float, subject: str) -> Setting:
+    """``setting``, which must be above zero, or else a tuned value that begins at ``start``."""
+    if setting is None:
+        return Hyperparameter(start, positive=True)
+    if not (on_cpu(setting) > 0).all():
+        raise SetupError(f"{subject} must be above 0, got {setting}.")
+    return setting
+
+
 def declared(*modules: nn.Module) -> dict[str, Hyperparameter]:
     """Every hyperparameter in ``modules``, once, under its shortest attribute path."""
     names: dict[Hyperparameter, str] = {}

@@ -82,7 +82,8 @@ class Laplace:
 
         If ``is_skippable``, any numerical failure on any rank is a ``NonFiniteError`` on all.
         """
-        chosen = [name for name in self.subset if name in names]
+        wanted = set(names)
+        chosen = [name for name in self.subset if name in wanted]
         with (
             guarded(self.objective, chosen, sample.ranks) as weights,
             numerical_failures() if is_skippable else nullcontext(),
@@ -214,7 +215,7 @@ def _scaled_up(
         return result, None
     growth = survey.n_data / survey.n_examples
     observations = survey.n_observations / growth
-    saturated = curvature.ranks.agree(result.effective_parameters.sum().item() > observations / 2)
+    saturated = curvature.ranks.agree(result.count > observations / 2)
     if not (estimator.sees_rank and saturated and growth > 1.1):
         return result, "curvature"
     unscaled = estimator.estimate(curvature, replace(precision, values=precision.values * growth))

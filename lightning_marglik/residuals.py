@@ -1,7 +1,8 @@
 """What a network's residuals say about its training: how far it has come, and what holds it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection
     scales = curvature.survey().scales
     means = _RunningMeans()
     sums = curvature.total(
-        _sums(term, scale, means.add(index, term), curvature.weights, prior, scale_free)
+        _sums(term, scale, partial(means.add, index), curvature.weights, prior, scale_free)
         for terms in curvature.passes
         for index, (term, scale) in enumerate(zip(terms, scales, strict=True))
         if is_live(term)
@@ -74,7 +75,11 @@ def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
     """``zᵀ J θ / zᵀ z`` over the matrices, for the outputs ``z`` on each rank's first batch."""
     weights = curvature.weights
     others = [name for name, weight in weights.items() if weight.ndim < 2 or name in scale_free]
-    outputs = [(t.output, _is_free(t)) for t in curvature.passes.first() if is_live(t)]
+    outputs = [
+        (t.output, _is_free(t.output, t.likelihood.label_errors(t.output, t.target)))
+        for t in curvature.passes.first()
+        if is_live(t)
+    ]
     sums = curvature.total(
         {
             "growth": _inner(_gradients(z, z.where(free, 0), weights), weights, without=others),
@@ -91,25 +96,22 @@ class _RunningMeans:
     def __init__(self) -> None:
         self._sums: dict[tuple[int, torch.Size], Tensor] = {}
 
-    def add(self, index: int, term: Term) -> Tensor:
-        output = term.output.detach()
-        free = _is_free(term)
+    def add(self, index: int, output: Tensor, free: Tensor) -> Tensor:
         key = index, output.shape[1:]
         sums = torch.stack([output.where(free, 0).sum(0), free.sum(0)])
         total, count = self._sums[key] = sums + self._sums.get(key, 0)
         return (total / count).where(free, output)
 
 
-def _is_free(term: Term) -> Tensor:
+def _is_free(output: Tensor, label_errors: Tensor | None) -> Tensor:
     """Which outputs are the network's, and not a mask's."""
-    has_labels = term.likelihood.label_errors(term.output, term.target) is not None
-    return term.output > (_MASKED if has_labels else -torch.inf)
+    return output > (-torch.inf if label_errors is None else _MASKED)
 
 
 def _sums(
     term: Term,
     scale: float,
-    constant: Tensor,
+    mean_so_far: Callable[[Tensor, Tensor], Tensor],
     weights: Mapping[str, Tensor],
     prior: Prior,
     scale_free: Collection[str],
@@ -122,6 +124,7 @@ def _sums(
     gradients = _gradients(misfit, -torch.ones_like(misfit), weights)
     pull = _inner(gradients, weights, without=scale_free)
     errors = likelihood.label_errors(term.output, target)
+    constant = mean_so_far(term.output.detach(), _is_free(term.output, errors))
     sizes = torch.zeros_like(pull) if errors is None else errors.abs()
     sums = {
         "pull": pull,

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_marglik.callback.trainers import is_a
 from lightning_marglik.errors import SetupError
 from lightning_marglik.tuning.settings import Settings
 
@@ -53,7 +54,7 @@ class Schedule:
     def is_due(self) -> bool:
         """Whether to make the owed updates now. They wait for a sample that a resume cut short."""
         trainer = self._trainer
-        (batches, step) = self._short_until
+        batches, step = self._short_until
         is_short = self._batches_seen < batches and trainer.global_step < step
         is_last_epoch = trainer.current_epoch + 1 >= self._epochs and trainer.is_last_batch
         is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
@@ -162,9 +163,9 @@ class Schedule:
 
 def _may_stop_early(trainer: Trainer) -> bool:
     """Whether something other than a count of epochs or steps is likely to end the run."""
-    kinds = {base.__name__ for each in trainer.callbacks for base in type(each).__mro__}  # type: ignore[attr-defined]
     is_unlimited = trainer.max_epochs in (None, -1, _LIGHTNINGS_EPOCHS) and trainer.max_steps < 0
-    return is_unlimited or not kinds.isdisjoint({"EarlyStopping", "Timer"})
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return is_unlimited or any(is_a(each, "EarlyStopping", "Timer") for each in callbacks)
 
 
 def _length(trainer: Trainer) -> tuple[float, float]:

@@ -1,6 +1,5 @@
 """The callback: it decides when work is due, and delegates."""
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_marglik.callback import logs
+from lightning_marglik.callback import logs, trainers
 from lightning_marglik.callback.namespaces import Callback
 from lightning_marglik.callback.schedule import Schedule
-from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.errors import NonFiniteError, SetupError
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.errors import NonFiniteError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
@@ -26,7 +25,6 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
-from lightning_marglik.ranks import Ranks
 from lightning_marglik.residuals import measure_residuals
 from lightning_marglik.trained import assess, at_tuned_values
 from lightning_marglik.tuning.decay import Decay
@@ -41,18 +39,11 @@ from lightning_marglik.tuning.state import LossScale, State
 from lightning_marglik.tuning.update import in_force, update
 from lightning_marglik.watching.loss_watch import LossWatch
 from lightning_marglik.watching.reservoir import Reservoir
-from lightning_marglik.watching.size import distinct_examples, require_certain
+from lightning_marglik.watching.size import require_certain
 
 _PARTS = (
     *("_schedule", "_reservoir", "_loss_watch", "_in_force"),
     *("_laplace", "_hyper_optimizer", "_penalty"),
-)
-_REFUSED = (
-    "FSDPStrategy",
-    "DeepSpeedStrategy",
-    "ModelParallelStrategy",
-    "XLAStrategy",
-    "SingleDeviceXLAStrategy",
 )
 
 
@@ -237,15 +228,11 @@ class MarginalLikelihoodTuner(Callback):
             return Posterior.fit(curvature, prior.precision, estimator, frozen)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
-        if stage == "fit" and any(kind in _REFUSED for kind in kinds):
-            raise SetupError(
-                f"{kinds[0]} is not supported: the tuner needs all the weights on each rank, as "
-                'plain tensors. Use one device or `strategy="ddp"`.'
-            )
+        if stage == "fit":
+            trainers.require_whole_weights(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        _follow_checkpoint_editors(trainer, self)
+        trainers.follow_checkpoint_editors(trainer, self)
         self.load_state_dict(self.state_dict() if trainer.global_step else {})
         self._schedule = Schedule(trainer, self.settings, self._saved.get("schedule"))
         if problem := self._schedule.problem():
@@ -269,12 +256,12 @@ class MarginalLikelihoodTuner(Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._state:
-            self._loss_watch.before_backward(_scaler(trainer))
+            self._loss_watch.before_backward(trainers.scaler(trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if self._state:
             self._note_loss(trainer, self._state, self._loss_watch.before_step(self._state))
-            self._penalty.add(optimizer, _scaler(trainer))
+            self._penalty.add(optimizer, trainers.scaler(trainer))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -355,7 +342,7 @@ class MarginalLikelihoodTuner(Callback):
         """Make the parts on the first batch, because only a pass shows what the objective uses."""
         settings = self.settings
         saved = self._saved
-        first = self._sample(trainer, [batch])
+        first = trainers.sample(trainer, settings, [batch])
         objective = Objective(trainer.lightning_module, settings.likelihood, settings.temperature)
         trainable = trained(objective.parameters, trainer.optimizers)
         with first.ranks.together():
@@ -364,9 +351,8 @@ class MarginalLikelihoodTuner(Callback):
                 survey = curvature.survey()
                 if not settings.n_data and any(term.n_data is None for term in survey.terms[0]):
                     drawn = survey.n_examples if index == 0 else None
-                    require_certain(
-                        _size(trainer), trainer.train_dataloader, first.ranks.size, drawn
-                    )
+                    size = trainers.training_size(trainer)
+                    require_certain(size, trainer.train_dataloader, first.ranks.size, drawn)
                 self._reservoir = Reservoir(
                     settings.seed, settings.max_examples, survey.n_data, survey.n_examples
                 )
@@ -448,19 +434,12 @@ class MarginalLikelihoodTuner(Callback):
         """The curvature of the reservoir's batches, and the decay that training has had."""
         self._adopt(trainer, self._penalty.decay.state)  # The user's own decay may have moved.
         decay = self._penalty.decay
-        sample = self._sample(trainer, self._reservoir.batches())
+        sample = trainers.sample(trainer, self.settings, self._reservoir.batches())
         trainable = trained(decay.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
             sample = replace(sample, memory=decay.state.estimator_memory, tick=tick)
             with self._laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature, decay
-
-    def _sample(self, trainer: Any, batches: list[Any]) -> Sample:
-        """The seed follows from the step, so a resumed run draws what the whole run would have."""
-        ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
-        seed = random.Random(f"{self.settings.seed} {trainer.global_step}").getrandbits(31)
-        size = self.settings.n_data or _size(trainer)  # Loaders may be reloaded.
-        return Sample(batches, ranks, None if isinstance(size, str) else int(size), seed)
 
     def _let_go(self) -> None:
         """Remove every hook, and drop the batches."""
@@ -476,31 +455,3 @@ class MarginalLikelihoodTuner(Callback):
         except NonFiniteError as error:
             self._skipped += 1
             rank_zero_warn(f"MarginalLikelihoodTuner skipped {what} and keeps its values. {error}")
-
-
-def _size(trainer: Any) -> int | str:
-    return distinct_examples(
-        trainer.train_dataloader, trainer.world_size, trainer.num_training_batches
-    )
-
-
-def _scaler(trainer: Any) -> Any:
-    return getattr(trainer.precision_plugin, "scaler", None)
-
-
-def _follow_checkpoint_editors(trainer: Any, tuner: Callback) -> None:
-    """Move behind callbacks that rewrite checkpoints, such as ``WeightAveraging``.
-
-    Otherwise they would replace the tuned hyperparameters. Lightning is going through the old list.
-    """
-    callbacks = trainer.callbacks
-    last = max(i for i, each in enumerate(callbacks) if _edits_checkpoints(each))
-    before = [each for each in callbacks[: last + 1] if each is not tuner]
-    trainer.callbacks = [*before, tuner, *callbacks[last + 1 :]]
-
-
-def _edits_checkpoints(callback: Any) -> bool:
-    """Those that save them must stay last, or they would miss the update of the step they save."""
-    kind = type(callback)
-    saves = any(base.__name__ == "Checkpoint" for base in kind.__mro__)
-    return not saves and kind.on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"

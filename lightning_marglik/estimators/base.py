@@ -44,6 +44,11 @@ class LogDet:
     fallbacks: dict[str, str] = field(default_factory=dict)
     memory: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def count(self) -> float:
+        """The effective parameters of all groups together."""
+        return self.effective_parameters.sum().item()
+
     def times(self, factor: float) -> "LogDet":
         """The estimate of ``factor`` times this log determinant."""
         return replace(

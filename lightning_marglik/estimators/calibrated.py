@@ -88,9 +88,8 @@ class Calibrated(LogDetEstimator):
             calibration = replace(Calibration(**curvature.memory), update=update)
             if curvature.ranks.agree(calibration.holds_for(rough, curvature.n_weights)):
                 return calibration.correct(rough)
-        count = rough.effective_parameters.sum().item()
         probes = curvature.ranks.agree(
-            min(_MOST_PROBES, math.ceil(_COUNT_FOR_ONE_PROBE / (count + 1)))
+            min(_MOST_PROBES, math.ceil(_COUNT_FOR_ONE_PROBE / (rough.count + 1)))
         )
         quick = SLQ(probes=probes, tolerance=0.9, max_steps=24, max_memory=self.max_memory)
         accurate = quick.estimate(curvature.without_hyperparameters(), precision)

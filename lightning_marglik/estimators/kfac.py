@@ -137,20 +137,17 @@ class Blocks(AdditiveEstimator):
 
     def fallbacks(self, weights: dict[str, Tensor]) -> dict[str, str]:
         """The matrices that lack their factors, and the vectors that keep only a diagonal."""
-        large = {name for name in self.others if weights[name].numel() > _FULL_BLOCK}
-        return (
-            {name: "diagonal of a vector" for name in self.others if name in large}
-            | {
-                name: "diagonal" if name in large else "full block"
-                for name in self.others
-                if weights[name].ndim > 1
-            }
-            | {
-                name: "diagonal factor"
-                for name, layer in self.layers.items()
-                if max(layer.sides) > self.max_factor + bool(layer.bias)
-            }
-        )
+        found = {}
+        for name in self.others:
+            is_large = weights[name].numel() > _FULL_BLOCK
+            if weights[name].ndim > 1:
+                found[name] = "diagonal" if is_large else "full block"
+            elif is_large:
+                found[name] = "diagonal of a vector"
+        for name, layer in self.layers.items():
+            if max(layer.sides) > self.max_factor + bool(layer.bias):
+                found[name] = "diagonal factor"
+        return found
 
     def moves(self, key: Any) -> bool:
         return self.inputs_move or key[1] in ("outputs", "whole")

@@ -5,8 +5,13 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_marglik.errors import SetupError
-from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, on_cpu
+from lightning_marglik.hyperparameters import (
+    Hyperparameter,
+    Setting,
+    current,
+    on_cpu,
+    positive_setting,
+)
 from lightning_marglik.likelihoods.base import Likelihood, LinearMap, for_each_output, paired
 
 
@@ -31,9 +36,7 @@ class Gaussian(Likelihood):
     def __init__(self, noise: Setting | None = None) -> None:
         super().__init__()
         self._has_default_noise = noise is None
-        self.noise = Hyperparameter(1.0, positive=True) if noise is None else noise
-        if not (on_cpu(self.noise) > 0).all():
-            raise SetupError(f"`noise` is a standard deviation and must be above 0, got {noise}.")
+        self.noise = positive_setting(noise, 1.0, "`noise` is a standard deviation and")
 
     def start_from(self, target: Tensor) -> None:
         """Lower the default noise to the targets' spread, above which signal looks like noise."""

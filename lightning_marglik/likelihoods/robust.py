@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.errors import SetupError
-from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, on_cpu, widest_float
+from lightning_marglik.hyperparameters import (
+    Hyperparameter,
+    Setting,
+    current,
+    on_cpu,
+    positive_setting,
+    widest_float,
+)
 from lightning_marglik.likelihoods.base import Likelihood, LinearMap, for_each_output, paired
 
 
@@ -27,9 +34,7 @@ class AroundTheOutput(Likelihood):
     def __init__(self, scale: Setting | None = None) -> None:
         super().__init__()
         self._has_default_scale = scale is None
-        self.scale = Hyperparameter(1.0, positive=True) if scale is None else scale
-        if not (on_cpu(self.scale) > 0).all():
-            raise SetupError(f"`scale` must be above 0, got {scale}.")
+        self.scale = positive_setting(scale, 1.0, "`scale`")
 
     @abstractmethod
     def log_width(self, scale: Tensor) -> Tensor:
@@ -145,9 +150,7 @@ class StudentT(AroundTheOutput):
 
     def __init__(self, scale: Setting | None = None, df: Setting | None = None) -> None:
         super().__init__(scale)
-        self.df = Hyperparameter(4.0, positive=True) if df is None else df
-        if not (on_cpu(self.df) > 0).all():
-            raise SetupError(f"`df` must be above 0, got {df}.")
+        self.df = positive_setting(df, 4.0, "`df`")
 
     def misfit(self, output: Tensor, target: Tensor) -> Tensor:
         df = current(self.df, output)

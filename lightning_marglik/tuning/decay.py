@@ -152,13 +152,13 @@ class Decay:
 
     def measure_divisors(self, ranks: Ranks) -> dict[str, float]:
         """One for each group in each optimizer: the geometric mean over its weights, by ``θ²``."""
-        slots = list(self.slots())
+        keys = {}
         sums: dict[str, Tensor] = {}
-        for slot in slots:
-            part = log_divisors(slot.optimizer, slot.group, slot.weight)
-            sums[self._key(slot)] = sums.get(self._key(slot), 0) + part
+        for slot in self.slots():
+            key = keys[slot.name] = self._key(slot)
+            sums[key] = sums.get(key, 0) + log_divisors(slot.optimizer, slot.group, slot.weight)
         means = {key: (a / b).exp().item() for key, (a, b) in ranks.sum_each(sums).items()}
-        return {s.name: mean for s in slots if 0 < (mean := means[self._key(s)]) < math.inf}
+        return {name: means[key] for name, key in keys.items() if 0 < means[key] < math.inf}
 
     def is_changed(self) -> bool:
         """Whether any weight's decay is other than the user's own."""

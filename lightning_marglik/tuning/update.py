@@ -54,7 +54,7 @@ def update(
     log_det, norms = _anchored(decay, measurement)
     slopes = _slopes(decay, measurement, log_det, residuals, divisors, settings)
     if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
-        log_det = log_det.times(rules.discount(_count(log_det), survey.rank, decay.is_deep))
+        log_det = log_det.times(rules.discount(log_det.count, survey.rank, decay.is_deep))
     leans = settings.chooses_estimator and settings.fixed_point
     lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
 
@@ -91,7 +91,7 @@ def update(
     dose = Dose(
         is_whole=settings.apply == "all",
         fraction=fraction,
-        ceiling=rules.ceiling(residuals, backed=lean * _count(log_det) / demand),
+        ceiling=rules.ceiling(residuals, backed=lean * log_det.count / demand),
         scale_free_share=rules.share_for_scale_free(residuals),
         fastest_shrink=rules.fastest_shrink(residuals, steps, decay.is_deep),
         divisors=divisors,
@@ -129,10 +129,6 @@ def in_force(
     return Decay(replace(state, prior=prior), parameters, optimizers, scale, settings.is_fixed)
 
 
-def _count(log_det: LogDet) -> float:
-    return log_det.effective_parameters.sum().item()
-
-
 def _slopes(
     decay: Decay,
     measurement: Measurement,
@@ -143,7 +139,7 @@ def _slopes(
 ) -> dict[str, Tensor]:
     """The log determinant's slope in each declared value, as the hyper-optimizer is to see it."""
     survey = measurement.survey
-    count = _count(log_det)
+    count = log_det.count
     is_upper = settings.chooses_estimator and measurement.evidence.is_upper_estimate
     slopes = log_det.times(rules.within_rank(count, survey.rank) if is_upper else 1).gradient
     of_the_loss = [name for name in slopes if name not in survey.inner]
@@ -164,7 +160,7 @@ def _anchored(decay: Decay, measurement: Measurement) -> tuple[LogDet, Tensor]:
     if not factors:
         return log_det, norms
     counts = log_det.effective_parameters
-    total = counts.sum().item()
+    total = log_det.count
     sizes = {name: torch.tensor(float(decay.parameters[name].numel())) for name in squares}
     kept = {
         name: size * rules.count_at_anchor(factors.get(name, 1), total, log_det.value)

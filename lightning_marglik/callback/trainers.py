@@ -1,0 +1,69 @@
+"""What the tuner reads from a Trainer, and the one thing that it rearranges in it."""
+
+import random
+from typing import Any
+
+from lightning_marglik.curvature import Sample
+from lightning_marglik.errors import SetupError
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.watching.size import distinct_examples
+
+_REFUSED = (
+    "FSDPStrategy",
+    "DeepSpeedStrategy",
+    "ModelParallelStrategy",
+    "XLAStrategy",
+    "SingleDeviceXLAStrategy",
+)
+
+
+def is_a(thing: Any, *class_names: str) -> bool:
+    """``isinstance`` by name, since each of Lightning's two namespaces has its own classes."""
+    return any(base.__name__ in class_names for base in type(thing).__mro__)
+
+
+def require_whole_weights(trainer: Any) -> None:
+    """Refuse a strategy that shards them."""
+    if is_a(trainer.strategy, *_REFUSED):
+        raise SetupError(
+            f"{type(trainer.strategy).__name__} is not supported: the tuner needs all the weights "
+            'on each rank, as plain tensors. Use one device or `strategy="ddp"`.'
+        )
+
+
+def training_size(trainer: Any) -> int | str:
+    """How many distinct examples training draws from, or why that is not certain."""
+    return distinct_examples(
+        trainer.train_dataloader, trainer.world_size, trainer.num_training_batches
+    )
+
+
+def scaler(trainer: Any) -> Any:
+    """The gradient scaler, if there is one."""
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def sample(trainer: Any, settings: Settings, batches: list[Any]) -> Sample:
+    """The seed follows from the step, so a resumed run draws what the whole run would have."""
+    ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
+    seed = random.Random(f"{settings.seed} {trainer.global_step}").getrandbits(31)
+    size = settings.n_data or training_size(trainer)  # Loaders may be reloaded.
+    return Sample(batches, ranks, None if isinstance(size, str) else int(size), seed)
+
+
+def follow_checkpoint_editors(trainer: Any, tuner: Any) -> None:
+    """Move behind callbacks that rewrite checkpoints, such as ``WeightAveraging``.
+
+    Otherwise they would replace the tuned hyperparameters. Lightning is going through the old list.
+    """
+    callbacks = trainer.callbacks
+    last = max(i for i, each in enumerate(callbacks) if _edits_checkpoints(each))
+    before = [each for each in callbacks[: last + 1] if each is not tuner]
+    trainer.callbacks = [*before, tuner, *callbacks[last + 1 :]]
+
+
+def _edits_checkpoints(callback: Any) -> bool:
+    """Those that save them must stay last, or they would miss the update of the step they save."""
+    has_hook = type(callback).on_save_checkpoint.__qualname__ != "Callback.on_save_checkpoint"
+    return has_hook and not is_a(callback, "Checkpoint")
