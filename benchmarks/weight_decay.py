@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, geometric_mean, stdev
+from statistics import fmean, geometric_mean, median, stdev
 from typing import Any
 
 import lightning as L
@@ -176,6 +176,15 @@ def summary(suite: list[Trials]) -> str:
             f"{name}: mean error {error:.1f}%; loss {geometric_mean(ratios):.2f} times the grid's, "
             f"and within 5% of it on {sum(r <= 1.05 for r in ratios)} of {len(suite)}"
         )
+    costs = {
+        trials.name: mean(own, "seconds") / mean(plain, "seconds")
+        for trials, own, plain in zip(suite, tuned, columns["plain"], strict=True)
+    }
+    worst = max(costs, key=costs.__getitem__)
+    lines.append(
+        f"A tuned run over a plain one, in CPU time: median {median(costs.values()):.1f}, "
+        f"and at most {costs[worst]:.1f} ({worst})"
+    )
     minutes = sum(result["seconds"] for results in tuned for result in results) / 60
     return "\n".join([*lines, f"The tuned runs took {minutes:.0f} minutes."])
 
