@@ -6,6 +6,7 @@ nav:
   - hyperparameters.md
   - losses.md
   - estimators.md
+  - reading.md
   - trainer.md
   - ddp.md
   - after-training.md

@@ -54,15 +54,16 @@ def overlaid(name: str, labels: int, seed: int, data_dir: Path) -> Split:
     return Split(*map(pairs, images(name, 2 * labels, seed, data_dir)))
 
 
-def table(name: str, labels: int, seed: int, data_dir: Path) -> Split:
-    """A UCI regression table, or scikit-learn's ``"diabetes"``. Every column is standardised."""
+def table(name: str, labels: int, seed: int, data_dir: Path, raw_targets: bool = False) -> Split:
+    """A UCI regression table, or scikit-learn's ``"diabetes"``, with standardised columns."""
     if name == "diabetes":
         rows = np.column_stack(load_diabetes(return_X_y=True))
     else:
         rows = np.loadtxt(data_dir / f"{name}.txt")  # The target comes last.
     x, y = torch.tensor(rows).float().tensor_split([-1], 1)
     train, test = _drawn(x, y, labels, torch.Generator().manual_seed(seed))
-    return Split(*map(TensorDataset, *map(_standardised, train, test)))
+    inputs, targets = map(_standardised, train, test)
+    return Split(*map(TensorDataset, inputs, (train[1], test[1]) if raw_targets else targets))
 
 
 def spoilt(name: str, labels: int, seed: int, data_dir: Path) -> Split:

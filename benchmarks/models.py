@@ -149,6 +149,11 @@ class Regressor(Classifier):
         return [adam], [torch.optim.lr_scheduler.CosineAnnealingLR(adam, self.trainer.max_epochs)]
 
 
+def gaussian_nll(output: Tensor, y: Tensor) -> Tensor:
+    """For a network with two outputs: the mean, and what gives the variance."""
+    return F.gaussian_nll_loss(output[:, :1], y, F.softplus(output[:, 1:]) + 1e-6)
+
+
 def fit(
     module: L.LightningModule,
     data: TensorDataset | list[tuple[Tensor, Tensor]],

@@ -41,7 +41,7 @@ def train(task: tuple, network: tuple, args: argparse.Namespace) -> dict[str, fl
     torch.manual_seed(seed)
     net = models.cnn(side, width=width) if kind == "cnn" else models.mlp(side, False, width, depth)
     module = models.Classifier(net, "sgd", decay or 0.0)
-    tuner = MarginalLikelihoodTuner(likelihood="categorical")
+    tuner = MarginalLikelihoodTuner()
     models.fit(module, split.train, EPOCHS, *([] if decay else [tuner]))
     precision = labels * decay if decay else tuner.hyperparameters
     batches = list(zip(*(tensor.split(250) for tensor in split.train.tensors), strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
-from lightning_marglik.likelihoods import Categorical, StudentT
+from lightning_marglik.likelihoods import StudentT
 
 _LOSSES = {
     "categorical": F.cross_entropy,
@@ -22,6 +22,7 @@ _LOSSES = {
     "laplace": F.l1_loss,
     "huber": F.huber_loss,
     "poisson": F.poisson_nll_loss,
+    "heteroscedastic": models.gaussian_nll,
 }
 
 
@@ -54,13 +55,6 @@ class Recipe:
         return (
             [0.01, 0.3, 1.0, 3.0, 10.0] if self.optimizer is AdamW else [0, 5e-4, 3e-3, 0.01, 0.03]
         )
-
-    @property
-    def tuner_options(self) -> dict[str, Any]:
-        """What the tuner must be told of the loss."""
-        smoothed = Categorical(label_smoothing=self.smoothing)
-        likelihood = smoothed if self.smoothing else self.likelihood
-        return {"likelihood": likelihood, "check_loss": not self.mixup}
 
 
 class Module(L.LightningModule):
@@ -129,9 +123,9 @@ def _dropout_cnn() -> nn.Module:
     return models.with_dropout(_CNN(), 0.3)
 
 
-def _table_mlp(inputs: int) -> nn.Module:
+def _table_mlp(inputs: int, outputs: int = 1) -> nn.Module:
     hidden = nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()
-    return nn.Sequential(*hidden, nn.Linear(64, 1))
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
 
 
 SUITE = {
@@ -196,6 +190,30 @@ SUITE = {
                 "student_t",
             ),
             ("made-up counts, Poisson", partial(data.counts, 400), 8, "poisson"),
+        )
+    },
+    "concrete, Gaussian NLL": Recipe(
+        partial(data.table, "concrete", 700),
+        partial(_table_mlp, 8, 2),
+        AdamW,
+        3e-3,
+        100,
+        likelihood="heteroscedastic",
+        cosine=True,
+    ),
+    **{
+        f"{name}, raw targets{suffix}": Recipe(
+            partial(data.table, name, 300, raw_targets=True),
+            partial(_table_mlp, inputs),
+            AdamW,
+            1e-2,
+            100,
+            likelihood=loss,
+            cosine=True,
+        )
+        for name, inputs, suffix, loss in (
+            ("wine", 11, "", "gaussian"),
+            ("concrete", 8, ", L1", "laplace"),
         )
     },
     "CIFAR-10, BatchNorm": Recipe(_CIFAR, models.cifar_cnn, *_SGD, 20),

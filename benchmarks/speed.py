@@ -27,6 +27,7 @@ from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
 
 Rows = Iterator[list[str]]
@@ -97,7 +98,10 @@ def estimators(args: argparse.Namespace) -> Rows:
 
 @contextmanager
 def opened(objective: Objective, batches: list) -> Iterator[tuple[Laplace, Curvature, Prior]]:
-    names, sample = list(objective.parameters), Sample(batches, Ranks(objective.device))
+    names, sample = (
+        list(objective.parameters),
+        Sample([*map(Snapshot.around, batches)], Ranks(objective.device)),
+    )
     laplace = Laplace(objective, "all", names, sample)
     with laplace.open(sample, names) as curvature:
         yield laplace, curvature, Prior.over(group_labels(names, "scalar"), objective.device)
@@ -174,7 +178,7 @@ def costs(args: argparse.Namespace) -> Rows:
 
 
 def lightning(net: nn.Module, train: TensorDataset, epochs: int, tune: bool = True) -> nn.Module:
-    module, tuner = models.Classifier(net), MarginalLikelihoodTuner(likelihood="categorical")
+    module, tuner = models.Classifier(net), MarginalLikelihoodTuner()
     models.fit(module, train, epochs, *([tuner] if tune else []))
     return module
 

@@ -43,7 +43,7 @@ class Trials:
 
     def tuned(self, variant: str) -> list[Result]:
         def run(seed: int) -> Result:
-            tuner = MarginalLikelihoodTuner(**self.recipe.tuner_options, **VARIANTS[variant])
+            tuner = MarginalLikelihoodTuner(**VARIANTS[variant])
             return self._train(seed, self.recipe.decay, tuner) | {"report": str(tuner.report())}
 
         return self._each("tuned", variant, run)
@@ -110,7 +110,7 @@ class Trials:
 def scores(likelihood: str, output: Tensor, y: Tensor) -> Result:
     """The NLL as ``loss`` and the error in percent; for a regression, the RMSE alone."""
     if likelihood not in _OVER_LABELS:
-        mean = output.exp() if likelihood == "poisson" else output
+        mean = output.exp() if likelihood == "poisson" else output[:, :1]
         return {"loss": F.mse_loss(mean, y).sqrt().item()}
     if likelihood == "bernoulli":
         loss, wrong = F.binary_cross_entropy_with_logits(output, y), (output > 0) != y

@@ -28,7 +28,7 @@ def cnn() -> nn.Module:
 def train(net: nn.Module, epochs: int, *callbacks: L.Callback) -> Evidence:
     L.seed_everything(0, verbose=False)
     model, loader = demo.Classifier(), demo.loaders()[0]
-    model.net, tuner = net, MarginalLikelihoodTuner(likelihood="categorical")
+    model.net, tuner = net, MarginalLikelihoodTuner()
     demo.quiet_trainer(epochs, tuner, *callbacks).fit(model, loader)
     return tuner.evidence(model, loader, estimator=SLQ(tolerance=0.1), cross_validate=True)
 

@@ -79,7 +79,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Digits: {LABELS} labels, {WRONG} of them wrong, and no validation set.")
     run("untuned")
-    tuner = MarginalLikelihoodTuner(likelihood="categorical")
+    tuner = MarginalLikelihoodTuner()
     model, train = run("tuned", tuner)
     print(tuner.report())
 

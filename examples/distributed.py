@@ -19,14 +19,14 @@ def main(epochs: int = 30) -> None:
             devices=2,
             strategy="ddp_spawn",
             max_epochs=epochs,
-            callbacks=[MarginalLikelihoodTuner(likelihood="categorical"), saver],
+            callbacks=[MarginalLikelihoodTuner(), saver],
             logger=False,
         )
         trainer.fit(Classifier(), loaders()[0])
 
         # The spawned processes had their own copies of the tuner. Metrics and checkpoints return.
         print("Tuned precision:", trainer.callback_metrics["marglik/prior_precision"].item())
-        tuner = MarginalLikelihoodTuner(likelihood="categorical")
+        tuner = MarginalLikelihoodTuner()
         tuner.load_state_dict(torch.load(saver.best_model_path)["callbacks"][tuner.state_key])
         print("Updates:", len(tuner.history))
 

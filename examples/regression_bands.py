@@ -39,7 +39,7 @@ def draw(n: int) -> tuple[Tensor, Tensor]:
 
 def fit(depth: int, x: Tensor, y: Tensor, epochs: int) -> tuple[Posterior, float]:
     model, loader = Regressor(depth), DataLoader(TensorDataset(x, y), len(x))
-    tuner = MarginalLikelihoodTuner(likelihood="gaussian")
+    tuner = MarginalLikelihoodTuner()
     quiet_trainer(epochs, tuner).fit(model, loader)
     evidence = tuner.evidence(model, loader, cross_validate=False)
     return tuner.posterior(model, loader), evidence.value

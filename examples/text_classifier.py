@@ -85,8 +85,8 @@ def main() -> None:
     args = parser.parse_args()
     runs = {
         "AdamW": [],
-        "defaults": [MarginalLikelihoodTuner(likelihood="categorical")],
-        "initial mean": [MarginalLikelihoodTuner(likelihood="categorical", prior_mean="initial")],
+        "defaults": [MarginalLikelihoodTuner()],
+        "initial mean": [MarginalLikelihoodTuner(prior_mean="initial")],
     }
     results = {
         name: run(args.model, args.seed, args.epochs, *tuners) for name, tuners in runs.items()

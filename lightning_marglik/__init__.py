@@ -3,9 +3,9 @@
 from lightning_marglik.callback import MarginalLikelihoodTuner
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
-from lightning_marglik.objective import Term
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.selection import Ranking, compare
+from lightning_marglik.term import Term
 from lightning_marglik.trained import log_evidence
 from lightning_marglik.tuning.report import Report
 

@@ -1,18 +1,17 @@
-"""Find the inputs and the target in a batch, for a module without ``marglik_step``."""
+"""Find the inputs and the target in a batch, for a module whose step is not read."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_marglik.errors import SetupError
+from lightning_marglik.reading.tape import OWN_STEP
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _INPUT_KEYS = ("x", "inputs", "input", "images", "image", "features", "pixel_values")
-_WAY_OUT = "Define `marglik_step(self, batch)` on the module, and return `(output, target)`."
 
 
 def output_and_target(model: nn.Module, batch: Any) -> tuple[Any, Any]:
@@ -25,13 +24,13 @@ def output_and_target(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     elif isinstance(batch, Sequence) and len(batch) > 1:
         args, kwargs, target = _split_sequence(batch, parameters)
     else:
-        raise SetupError(f"Found no target in a batch of type {type(batch).__name__}. {_WAY_OUT}")
+        raise SetupError(f"Found no target in a batch of type {type(batch).__name__}. {OWN_STEP}")
     try:
         return network(*args, **kwargs), target
     except (TypeError, ValueError, RuntimeError) as error:
         raise SetupError(
             f"{type(network).__name__} failed on the batch's inputs: {error}\n"
-            f"Does `training_step` prepare them first? {_WAY_OUT}"
+            f"Does `training_step` prepare them first? {OWN_STEP}"
         ) from error
 
 
@@ -41,39 +40,8 @@ def logits_of(output: Any) -> Tensor:
         output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     )
     if not isinstance(logits, Tensor):
-        raise SetupError(f"Found no tensor or `logits` in a {type(output).__name__}. {_WAY_OUT}")
+        raise SetupError(f"Found no tensor or `logits` in a {type(output).__name__}. {OWN_STEP}")
     return logits
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    """The tensors at any depth of ``batch``."""
-    tensors: list[Tensor] = []
-    apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
-    return tensors
-
-
-def examples_in(batch: Any) -> int | None:
-    """The first dimension of the tensors in ``batch``, if they agree on it."""
-    sizes = {tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim}
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def prepared(batch: Any, model: nn.Module) -> Any:
-    """A copy of ``batch``, which the model may change, on its device and in its precision."""
-    weight = next(model.parameters())
-
-    def copy(tensor: Tensor) -> Tensor:
-        dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to(weight.device, dtype, copy=True)
-
-    return apply_to_collection(batch, Tensor, copy, allow_frozen=True)
-
-
-def snapshot(batch: Any) -> Any:
-    """A copy that later changes to ``batch`` do not reach."""
-    return apply_to_collection(
-        batch, Tensor, lambda t: t.detach().to("cpu", copy=True), allow_frozen=True
-    )
 
 
 def transferred(batch: Any, model: nn.Module, device: torch.device) -> Any:
@@ -94,15 +62,17 @@ def transferred(batch: Any, model: nn.Module, device: torch.device) -> Any:
 
 def network_of(model: nn.Module) -> nn.Module:
     """The module itself or, if it has no ``forward``, its only child with weights."""
-    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    owner: Any = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    # DDP leaves the class's own on the instance.
+    is_replaced = getattr(inspect.unwrap(model.forward), "__func__", None) is not owner.forward
     is_stub = owner is nn.Module or owner.__module__.endswith(".core.module")  # LightningModule
-    if "forward" in vars(model) or not is_stub:
+    if is_replaced or not is_stub:
         return model
     children = {name: child for name, child in model.named_children() if list(child.parameters())}
     if len(children) != 1:
         raise SetupError(
             f"{type(model).__name__} has no `forward`, and its weights are in {list(children)}. "
-            + _WAY_OUT
+            + OWN_STEP
         )
     return network_of(*children.values())
 
@@ -120,7 +90,7 @@ def _split_sequence(
     if len(batch) <= required or (len(batch) > required + 1 and len(positional) > required):
         raise SetupError(
             f"Cannot tell which of a batch's {len(batch)} items is the target, with "
-            f"`forward({', '.join(map(str, parameters))})`. {_WAY_OUT}"
+            f"`forward({', '.join(map(str, parameters))})`. {OWN_STEP}"
         )
     return batch[:required], {}, batch[required]
 
@@ -141,7 +111,7 @@ def _split_mapping(
         inputs = [key for key in _INPUT_KEYS if key in rest] or list(rest)
         if len(inputs) == 1:
             return (rest[inputs[0]],), {}, batch[targets[0]]
-    raise SetupError(f"Cannot tell inputs from targets among the keys {list(batch)}. {_WAY_OUT}")
+    raise SetupError(f"Cannot tell inputs from targets among the keys {list(batch)}. {OWN_STEP}")
 
 
 def _accepted(inputs: Mapping[str, Any], parameters: list[inspect.Parameter]) -> dict[str, Any]:

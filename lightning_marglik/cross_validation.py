@@ -12,13 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_marglik.batches import examples_in
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
 from lightning_marglik.curvature.survey import examples_of, is_live
 from lightning_marglik.errors import NonFiniteError, SetupError
-from lightning_marglik.objective import Term
 from lightning_marglik.priors import Precision
+from lightning_marglik.term import Term
 
 FOLDS = 10
 _SPARE_FOLDS = 2  # Of a second split. They show how much the score depends on the split.
@@ -104,7 +103,7 @@ class _Outputs:
                     width = term.output[0].numel()
                     by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
                     by_batch.append(torch.full((rows * width,), index))
-                    rows_are_examples &= examples_of(term, examples_in(batches[index])) == rows
+                    rows_are_examples &= examples_of(term, batches[index].counted) == rows
             start += max(len(term.output) for term in terms)
         if not rows_are_examples and len(batches) < FOLDS:
             raise SetupError(

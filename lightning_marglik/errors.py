@@ -14,6 +14,10 @@ class SetupError(MarglikError, ValueError):
     """The model, the data or an argument is unsupported or ambiguous."""
 
 
+class UnreadableError(SetupError):
+    """``training_step`` does not show a likelihood. Once a fit has begun, an update is skipped."""
+
+
 class TooLargeError(MarglikError):
     """An estimator would need more memory than its ``max_memory``."""
 
@@ -28,6 +32,8 @@ def numerical_failures() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if isinstance(error, UnreadableError | TooLargeError):
+            raise NonFiniteError(str(error)) from error
         # A failure in `forward` comes wrapped in advice on how to read the batch.
         cause = error.__cause__ if isinstance(error, SetupError) else error
         if not isinstance(cause, torch.linalg.LinAlgError | ArithmeticError | ValueError):

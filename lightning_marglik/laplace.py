@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_marglik.batches import tensors_in
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.curvature.autograd.scale import scale_free
@@ -68,11 +67,15 @@ class Laplace:
         self.subset = list(objective.parameters)
         self._choices: dict[Hashable, LogDetEstimator] = {}
         if subset == "last_layer":
-            with self.open(replace(sample, batches=sample.batches[:1]), trainable) as curvature:
-                layers = set().union(*sample.ranks.gather(_last_layers(curvature)))
-            self.subset = [name for name in self.subset if _module_of(name) in layers]
+            self.subset = self.last_layer(sample, trainable)
         elif subset != "all":
             self.subset = matching(self.subset, subset)
+
+    def last_layer(self, sample: Sample, trainable: Collection[str]) -> list[str]:
+        """The subset's weights in the layer that each term applies last."""
+        with self.open(replace(sample, batches=sample.batches[:1]), trainable) as curvature:
+            layers = set().union(*sample.ranks.gather(_last_layers(curvature)))
+        return [name for name in self.subset if _module_of(name) in layers]
 
     @contextmanager
     def open(
@@ -93,7 +96,7 @@ class Laplace:
     def choose(self, curvature: Curvature, estimator: LogDetEstimator) -> LogDetEstimator:
         """The estimator that does the work. Planning takes passes, so it is done once per size."""
         batches = curvature.sample.batches
-        numbers = sum(tensor.numel() for tensor in tensors_in(batches))
+        numbers = sum(batch.size for batch in batches)
         shares = curvature.ranks.gather((len(batches), numbers.bit_length()))
         problem = (id(estimator), *curvature.weights, *shares, curvature.sample.n_data)
         if problem not in self._choices:

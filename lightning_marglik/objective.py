@@ -1,49 +1,22 @@
 """The objective that training minimises, as terms."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.errors import SetupError
-from lightning_marglik.hyperparameters import Hyperparameter, current, declared
+from lightning_marglik.hyperparameters import declared
 from lightning_marglik.likelihoods import Likelihood, as_likelihood
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
-
-
-@dataclass(frozen=True)
-class Term:
-    """One summand of the training objective ``Σ weight × mean loss``, on one batch.
-
-    Attributes:
-        output: The network's output, with the examples along its first dimension.
-        target: What ``likelihood`` compares it with.
-        likelihood: The loss.
-        n_data: The size of the data set that this term averages over. By default the tuner's.
-        weight: The term's coefficient. A ``Hyperparameter`` is tuned.
-    """
-
-    output: Tensor
-    target: Tensor
-    likelihood: Likelihood
-    n_data: int | None = None
-    weight: float | Tensor | Hyperparameter = 1.0
-
-    def detached(self) -> "Term":
-        """The same values, without the graph that made them."""
-        return replace(self, output=self.output.detach(), target=self.target.detach())
-
-    def log_likelihood(self) -> Tensor:
-        """The batch's sum. A tuned weight tempers the likelihood, which is then normalised."""
-        weight = current(self.weight, self.output)
-        total = weight * self.likelihood.log_prob(self.output, self.target).sum()
-        if isinstance(self.weight, Hyperparameter):
-            total = total - self.likelihood.log_normalizer(self.output, self.target, weight).sum()
-        return total
+from lightning_marglik.reading.reader import Reader
+from lightning_marglik.reading.tape import Tape
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.term import Term
 
 
 class Objective:
@@ -51,6 +24,8 @@ class Objective:
 
     Attributes:
         likelihood: The one given. A name of the model's only one, or none, means that one.
+        is_only_named: Whether it was made from a name, and so has no options of the user's.
+        reader: What turns tapes into terms, if the objective is read from ``training_step``.
         parameters: By the names that they have now. Pruning renames them later.
         hyperparameters: Those of the model and of the likelihood.
     """
@@ -64,12 +39,30 @@ class Objective:
         self.model = model
         self.temperature = temperature
         self.likelihood = held[0] if len(held) == 1 else None
+        self.is_only_named = False
+        self.reader: Reader | None = None
+        self.parameters = parameters_of(model)
         if likelihood is not None:
             given = as_likelihood(likelihood)
             if not (isinstance(likelihood, str) and type(given) is type(self.likelihood)):
-                self.likelihood = given
-        self.parameters = parameters_of(model)
+                self.likelihood = given.to(self.device)
+                self.is_only_named = isinstance(likelihood, str)
         self.hyperparameters = declared(model, *filter(None, [self.likelihood]))
+        if names := [
+            name for name, p in self.parameters.items() if p.is_complex() and p.requires_grad
+        ]:
+            raise SetupError(
+                f"The weights {names} are complex. Hold each as real pairs, and use "
+                "`torch.view_as_complex` in `forward`."
+            )
+
+    def reading(self, reader: Reader) -> "Objective":
+        """The same model, with the terms and the likelihood that ``reader`` finds in tapes."""
+        objective = copy.copy(self)
+        objective.reader = reader
+        objective.likelihood = reader.likelihood.to(self.device)
+        objective.hyperparameters = declared(self.model, objective.likelihood)
+        return objective
 
     @property
     def device(self) -> torch.device:
@@ -83,16 +76,25 @@ class Objective:
         for name, value in values.items():
             self.hyperparameters[name].value.copy_(value)
 
-    def terms(self, batch: Any) -> list[Term]:
+    def terms(self, batch: Snapshot) -> list[Term]:
         """Run the model on ``batch``."""
+        if self.reader and isinstance(batch, Tape):
+            terms = [self.checked(term) for term in self.reader.terms(self.model, batch)]
+        else:
+            terms = [self.checked(term) for term in self._declared(batch.restored(self.model))]
+        if batch.real is None:
+            return terms
+        return [t.first(batch.real) if len(t.output) == batch.examples else t for t in terms]
+
+    def _declared(self, batch: object) -> list[Term]:
         step = getattr(self.model, "marglik_step", None)
         result = step(batch) if step else output_and_target(self.model, batch)
         items = list(result) if isinstance(result, list | tuple) else [result]
         if len(items) == 2 and not any(isinstance(item, Term) for item in items):
             if self.likelihood is None:
                 raise SetupError(
-                    'Pass `likelihood=`, such as "categorical": '
-                    "the module does not have exactly one Likelihood attribute."
+                    'Pass `likelihood=`, such as "categorical", or return a Term from '
+                    "`marglik_step`: the module does not have exactly one Likelihood attribute."
                 )
             items = [Term(items[0], items[1], self.likelihood)]
         if not items or not all(isinstance(item, Term) for item in items):
@@ -100,9 +102,10 @@ class Objective:
                 "`marglik_step` must return `(output, target)`, a Term or a list of terms, "
                 f"got {[type(item).__name__ for item in items]}."
             )
-        return [self._checked(term) for term in items]
+        return items
 
-    def _checked(self, term: Term) -> Term:
+    def checked(self, term: Term) -> Term:
+        """``term`` with tensors that have their examples along the first dimension."""
         if not isinstance(term.likelihood, Likelihood):
             raise SetupError(f"A Term takes a Likelihood object, got {term.likelihood!r}.")
         if not isinstance(term.target, Tensor):
@@ -112,4 +115,17 @@ class Objective:
         output = at_least_float32(logits_of(term.output))
         if term.target.shape[:1] == (1,) and output.shape[:1] != (1,):
             output = output.unsqueeze(0)  # `squeeze()` took the dimension of a lone example.
-        return replace(term, output=torch.atleast_1d(output), target=torch.atleast_1d(term.target))
+        term.likelihood.require_meaningful(output, term.target)
+        weights = term.example_weight
+        return replace(
+            term,
+            output=torch.atleast_1d(output),
+            target=torch.atleast_1d(term.target),
+            example_weight=None if weights is None else _one_each(weights.detach().to(output)),
+        )
+
+
+def _one_each(weights: Tensor) -> Tensor:
+    if not (weights >= 0).all():
+        raise SetupError(f"`example_weight` must be at least 0, got {weights.min():g}.")
+    return weights.flatten() if weights.numel() == len(torch.atleast_1d(weights)) else weights

@@ -11,8 +11,8 @@ from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.survey import is_live
 from lightning_marglik.errors import NonFiniteError
 from lightning_marglik.hyperparameters import current
-from lightning_marglik.objective import Term
 from lightning_marglik.priors import Prior
+from lightning_marglik.term import Term
 
 _MASKED = -1e3  # A logit below this has been set there, to rule its class out.
 _SUMS = ("pull", "pull_from_mean", "misfit", "constant_misfit", "squares", "sizes")
@@ -33,6 +33,7 @@ class Residuals:
         depth: The power by which the outputs scale with the weight matrices. It is the number of
             layers in a plain ReLU network, and less with normalisation or skip connections.
         accuracy: The share of the labels that the network predicts, if the targets are labels.
+        signal: The targets' variance over their mean square, if they have a large mean.
     """
 
     pull: float
@@ -41,6 +42,7 @@ class Residuals:
     hardness: float | None
     depth: float
     accuracy: float | None = None
+    signal: float | None = None
 
 
 def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection[str]) -> Residuals:
@@ -68,6 +70,7 @@ def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection
         hardness=min(1.0, 2 * squares / max(sizes, 1e-30)) if has_labels else None,
         depth=depth,
         accuracy=(sums["right"] / sums["labels"].clamp(min=1)).item() if has_labels else None,
+        signal=(sums["spread"] / sums["raw"]).item() if "raw" in sums else None,
     )
 
 
@@ -120,20 +123,30 @@ def _sums(
     target = term.target.detach()
     factor = scale * current(term.weight, term.output).detach()
     with torch.enable_grad():
-        misfit = factor * likelihood.misfit(term.output, target).sum()
-    gradients = _gradients(misfit, -torch.ones_like(misfit), weights)
+        misfit = factor * term.weighted(likelihood.misfit(term.output, target)).sum()
+    (slopes,) = torch.autograd.grad(misfit, term.output, materialize_grads=True)
+    is_far = likelihood.is_far_from_zero(target)
+    if is_far:  # A passing error in that mean would swamp the rest.
+        slopes = slopes - slopes.mean(0)
+    gradients = _gradients(term.output, -slopes, weights)
     pull = _inner(gradients, weights, without=scale_free)
     errors = likelihood.label_errors(term.output, target)
     constant = mean_so_far(term.output.detach(), _is_free(term.output, errors))
-    sizes = torch.zeros_like(pull) if errors is None else errors.abs()
+    sizes = torch.zeros_like(pull) if errors is None else term.weighted(errors.abs())
     sums = {
         "pull": pull,
         "pull_from_mean": pull - _inner(gradients, prior.mean) if prior.mean else pull,
         "misfit": misfit.detach(),
-        "constant_misfit": factor * likelihood.misfit(constant, target).sum(),
-        "squares": sizes.square().sum(),
+        "constant_misfit": factor * term.weighted(likelihood.misfit(constant, target)).sum(),
+        "squares": (sizes if errors is None else sizes * errors.abs()).sum(),
         "sizes": sizes.sum(),
     }
+    if is_far:
+        numbers = target.to(pull)
+        sums |= {
+            "spread": (numbers - numbers.mean(0)).square().sum(),
+            "raw": numbers.square().sum(),
+        }
     if errors is None:
         return sums
     labels = likelihood.count(term.output, target)

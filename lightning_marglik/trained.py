@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_marglik.batches import examples_in, snapshot, transferred
+from lightning_marglik.batches import transferred
 from lightning_marglik.cross_validation import bytes_per_fold, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.errors import MarglikError, SetupError
@@ -19,9 +19,14 @@ from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Grouping, Patterns, Prior, group_labels, layer_of
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.route import Route
+from lightning_marglik.reading.tape import Tape
+from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
-from lightning_marglik.watching.size import distinct_examples
+from lightning_marglik.watching.first_step import forward_gives, reading
+from lightning_marglik.watching.rehearsal import rehearsed
+from lightning_marglik.watching.size import counted, distinct_examples
 
 
 @torch.inference_mode(False)
@@ -45,6 +50,7 @@ def log_evidence(
         model: Any module. It may define ``marglik_step``. It is left as it was.
         batches: All of them are read once, and held for the passes that follow.
         likelihood: A name, a torch loss, a ``Likelihood``, or ``None`` for the model's only one.
+            With none at all, the loss is read from ``training_step``.
         prior_precision: One value, or one for each group by name, as in ``tuner.hyperparameters``.
         estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
         subset: ``"all"``, ``"last_layer"``, or parameter-name patterns.
@@ -62,7 +68,10 @@ def log_evidence(
         True
     """
     objective = Objective(model, likelihood, temperature)
-    sample = Sample(list(batches), Ranks(objective.device), n_data, seed)
+    kept = [Snapshot.around(batch) for batch in batches]
+    if _has_only_its_step(objective):
+        objective, kept = _read(objective, kept, seed, checks=True)
+    sample = Sample(kept, Ranks(objective.device), n_data, seed)
     trainable = [name for name, p in objective.parameters.items() if p.requires_grad]
     laplace = Laplace(objective, subset, trainable, sample)
     by_layer = isinstance(prior_precision, Mapping) and "prior_precision" not in prior_precision
@@ -95,6 +104,26 @@ def assess(
     return evidence
 
 
+@dataclass(frozen=True)
+class Tuned:
+    """A trained model's open curvature, under its tuned prior."""
+
+    laplace: Laplace
+    curvature: Curvature
+    prior: Prior
+    first_batch: Snapshot
+
+    def route(self) -> Route | None:
+        """From an input to the likelihood's output, unless ``forward`` is that."""
+        objective = self.laplace.objective
+        tape = self.curvature.sample.batches[0]
+        if not (objective.reader and isinstance(tape, Tape)):
+            return None
+        if forward_gives(self.curvature.passes.first()[0], objective.model, self.first_batch):
+            return None
+        return objective.reader.route(objective.model, tape)
+
+
 @contextmanager
 def at_tuned_values(
     model: nn.Module,
@@ -102,7 +131,7 @@ def at_tuned_values(
     settings: Settings,
     saved: dict[str, Any],
     subset: Patterns | None,
-) -> Iterator[tuple[Laplace, Curvature, Prior]]:
+) -> Iterator[Tuned]:
     """Open the curvature over all of ``loader``, with the prior in a tuner's ``saved`` state."""
     if not saved:
         raise SetupError(
@@ -113,12 +142,17 @@ def at_tuned_values(
     state = State.loaded(saved, objective.device)
     if missing := [name for name in state.covered if name not in objective.parameters]:
         raise SetupError(f"This is not the model that was tuned: it lacks {missing}.")
+    given = [Snapshot.of(transferred(batch, model, objective.device)) for batch in loader]
+    if not settings.n_data:
+        given = [counted(batch, loader, index) for index, batch in enumerate(given)]
+    batches = given
+    if state.loss.is_read or _has_only_its_step(objective):
+        objective, batches = _read(objective, given, settings.seed, checks=settings.check_loss)
     held = declared(model).values()  # The model's own values go with its weights.
     objective.assign(
         {n: state.values[n] for n, h in objective.hyperparameters.items() if h not in held}
     )
 
-    batches = [snapshot(transferred(batch, model, objective.device)) for batch in loader]
     size = _examples_in(loader, batches)
     if settings.n_data and size > 1.1 * settings.n_data:
         raise SetupError(
@@ -129,14 +163,30 @@ def at_tuned_values(
     sample = Sample(batches, Ranks(objective.device), n_data, settings.seed)
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     with laplace.open(sample, state.covered) as curvature:
-        yield laplace, curvature, _by_layer(state.prior, list(curvature.weights))
+        yield Tuned(laplace, curvature, _by_layer(state.prior, list(curvature.weights)), given[0])
 
 
-def _examples_in(loader: Iterable[Any], batches: list[Any]) -> int:
+def _has_only_its_step(objective: Objective) -> bool:
+    is_declared = objective.likelihood or hasattr(objective.model, "marglik_step")
+    return hasattr(objective.model, "training_step") and not is_declared
+
+
+def _read(
+    objective: Objective, batches: list[Snapshot], seed: int, *, checks: bool
+) -> tuple[Objective, list[Snapshot]]:
+    """The objective as ``training_step`` has it, and the step's tapes."""
+    if not (tapes := rehearsed(objective, batches, seed)):
+        raise SetupError("There are no batches with a loss to estimate the evidence from.")
+    names = [name for name, p in objective.parameters.items() if p.is_floating_point()]
+    objective = reading(objective, tapes[0], names, Ranks(objective.device), checks=checks)
+    return objective, [*tapes] if objective.reader else batches
+
+
+def _examples_in(loader: Iterable[Any], batches: list[Snapshot]) -> int:
     """How many distinct examples the ``batches`` from ``loader`` can hold."""
     if isinstance(size := distinct_examples(loader), int):
         return size
-    drawn = sum(examples_in(batch) or 0 for batch in batches)
+    drawn = sum(batch.examples or 0 for batch in batches)
     dataset = getattr(loader, "dataset", None)
     return min(drawn, len(dataset)) if isinstance(dataset, Sized) else drawn
 

@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -185,3 +186,15 @@ def test_no_batches_and_nan_are_errors():
         log_evidence(model, [], likelihood="categorical")
     with pytest.raises(NonFiniteError):
         exact(model, x * torch.nan, y)
+
+
+@pytest.mark.parametrize("curvature", ["ggn", "hessian"])
+def test_whole_example_weights_are_repeated_examples(curvature, float64):
+    model, x, y = nn.Linear(3, 4), torch.randn(8, 3), torch.randint(4, (8,))
+    repeats = torch.tensor([2, 0, 1, 3, 0, 1, 1, 0])
+    measure = partial(log_evidence, estimator=Exact(curvature=curvature))
+    rows = x.repeat_interleave(repeats, 0), y.repeat_interleave(repeats)
+    expected = measure(model, [rows], likelihood="categorical", n_data=5)
+    model.marglik_step = lambda b: Term(model(b[0]), b[1], Categorical(), example_weight=b[2])
+    found = measure(model, [(x, y, 7.0 * repeats)])  # Five examples have a weight.
+    assert (found.value, found.log_det) == approx((expected.value, expected.log_det))

@@ -17,7 +17,19 @@ LAYERS = [
     {"laplace", "residuals", "evidence"},
     {"estimators"},
     {"curvature"},
-    {"objective", "batches", "likelihoods", "priors", "ranks", "hyperparameters", "errors"},
+    {
+        "objective",
+        "term",
+        "reading",
+        "batches",
+        "snapshots",
+        "trees",
+        "likelihoods",
+        "priors",
+        "ranks",
+        "hyperparameters",
+        "errors",
+    },
 ]
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 

@@ -12,7 +12,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_marglik import Hyperparameter, Posterior, log_evidence
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, Chebyshev, Diagonal, Exact
-from lightning_marglik.likelihoods import Categorical, Huber, Laplace, Poisson, StudentT
+from lightning_marglik.likelihoods import (
+    Categorical,
+    Heteroscedastic,
+    Huber,
+    Laplace,
+    Poisson,
+    StudentT,
+)
 from tests.modules import Plain, loader, mlp, sgd, tuned
 
 GRID = torch.linspace(-400, 400, 800_001, dtype=torch.float64)
@@ -56,6 +63,51 @@ def test_the_gradient_in_the_scale_is_the_finite_difference(kind, estimator, flo
     above, below = (evidence(0.4 + step, reference).value for step in (1e-6, -1e-6))
     found = evidence(0.4, estimator).gradient["scale"].item()
     assert found == approx((above - below) / 2e-6, rel=1e-5 if estimator is reference else 0.02)
+
+
+def test_heteroscedastic_is_a_normal_and_its_curvature_is_its_fisher_information():
+    likelihood, z = Heteroscedastic(), torch.tensor([2.0, -0.6]).double().repeat(len(GRID), 1)
+    log_p = likelihood.log_prob(z.requires_grad_(), GRID)
+    torch.testing.assert_close(log_p, distributions.Normal(2, z[0, 1].exp().sqrt()).log_prob(GRID))
+    (scores,) = torch.autograd.grad(log_p.sum(), z)
+    root = likelihood.hessian_root(z[:2], GRID[:2])(torch.eye(2).double())
+    fisher = scores.T @ (scores * log_p.exp()[:, None] * 1e-3)
+    torch.testing.assert_close(root.T @ root, fisher, rtol=1e-6, atol=1e-6)
+    (slopes,) = torch.autograd.grad(likelihood.misfit(z, GRID).sum(), z)
+    torch.testing.assert_close(slopes, -scores)
+
+
+@pytest.mark.parametrize("estimator", [Exact(), KFAC(), Diagonal(), SLQ(), Chebyshev()], ids=str)
+def test_a_predicted_noise_is_recovered_with_every_estimator(estimator):
+    x = torch.randn(1000, 4)
+    data = DataLoader(TensorDataset(x, x[:, 0] + (x[:, 1] / 2).exp() * torch.randn(1000)), 250)
+
+    def loss(z, y):
+        return F.gaussian_nll_loss(z[:, 0], y, z[:, 1].exp())
+
+    module = Plain(nn.Linear(4, 2), loss, partial(torch.optim.Adam, lr=0.05))
+    options = {"likelihood": "heteroscedastic", "estimator": estimator, "every_n_epochs": 5}
+    callback = tuned(module, data, {"max_epochs": 20}, **options)
+    assert callback.history[-1]["effective_parameters"] == approx(10, rel=0.1)
+    found = callback.posterior(module, data).predict(torch.tensor([[1.0, -1, 0, 0], [1, 1, 0, 0]]))
+    assert found.mean.tolist() == approx([1, 1], abs=0.15)
+    assert found.stddev.tolist() == approx([0.61, 1.65], rel=0.15)
+
+
+@pytest.mark.parametrize(("mean", "std"), [(1000, 1), (2, 1), (0, 1e3), (3e5, 1e5), (0, 1e-4)])
+def test_raw_targets_tune_as_standardised_ones(mean, std):
+    x = torch.randn(60, 40)
+    y = x @ torch.randn(40, 1) / 9 + 0.7 * torch.randn(60, 1)
+
+    def run(mean, std):
+        module = Plain(nn.Linear(40, 1), F.mse_loss, partial(sgd, lr=0.05))
+        nn.init.zeros_(module.net.weight)
+        nn.init.constant_(module.net.bias, mean)
+        data = DataLoader(TensorDataset(x, y * std + mean), 20)
+        callback = tuned(module, data, {"max_epochs": 40}, likelihood=None)
+        return callback.hyperparameters["noise"].item() / std, callback.weight_decay["weight_decay"]
+
+    assert run(mean, std) == approx(run(0, 1), rel=0.15)
 
 
 def fitted(y_of, loss, likelihood, units=1):
@@ -138,4 +190,4 @@ def test_a_loss_with_no_likelihood_or_other_settings_is_refused():
     with pytest.raises(SetupError, match="KLDivLoss"):
         tuned(likelihood=nn.KLDivLoss())
     with pytest.raises(SetupError, match="not that of the declared likelihood, Huber"):
-        fitted(lambda z: z + torch.randn_like(z), nn.HuberLoss(delta=0.1), "huber")
+        fitted(lambda z: z + torch.randn_like(z), nn.HuberLoss(delta=0.1), Huber())

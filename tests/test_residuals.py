@@ -15,6 +15,7 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.residuals import measure_residuals
+from lightning_marglik.snapshots import Snapshot
 from tests.networks import Net
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -24,7 +25,11 @@ def measured(net, x, y, likelihood="categorical", batch_size=50, n_data=None, me
     objective = Objective(net, likelihood)
     ranks, names = Ranks(objective.device), list(objective.parameters)
     prior = replace(Prior.over(group_labels(names, "scalar"), objective.device), mean=mean or {})
-    sample = Sample(list(zip(x.split(batch_size), y.split(batch_size), strict=True)), ranks, n_data)
+    sample = Sample(
+        [*map(Snapshot.of, zip(x.split(batch_size), y.split(batch_size), strict=True))],
+        ranks,
+        n_data,
+    )
     with guarded(objective, names, ranks) as weights:
         return measure_residuals(Curvature(objective, weights, sample), prior, ())
 

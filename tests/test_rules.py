@@ -57,7 +57,7 @@ def test_a_normalising_optimizers_decay_starts_slowly_and_a_classifiers_stays_sl
 
 def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
     pulls = [demand * rules.share_to_feel(residuals(0.01), demand, True) for demand in (1, 10, 100)]
-    assert pulls == approx([0.17] * 3)
+    assert pulls == approx([0.25] * 3)
 
 
 def test_a_single_layer_does_not_lean():
@@ -132,3 +132,11 @@ def test_a_classifiers_settings_pay_for_the_complexity_that_a_weaker_decay_leave
     costs = [rules.cost_at_dose(residuals(), applied, 50, 100) for applied in (3, 1, 0.25, 0.02, 0)]
     assert costs == approx([1, 1, 2, 50**0.5, 50**0.5])
     assert rules.cost_at_dose(residuals(hardness=None), 0.25, 50, 100) == 1
+
+
+def test_a_large_mean_lowers_the_ceiling_unless_a_bias_holds_it():
+    def ceiling(**found):
+        return rules.ceiling(replace(residuals(hardness=None), **found), backed=1)
+
+    assert ceiling(depth=3) == ceiling(signal=0.01, depth=0.01) == 1
+    assert ceiling(signal=0.2, depth=2) == approx(0.1)

@@ -26,6 +26,7 @@ def summary(
     likelihoods: Sequence[Likelihood],
     estimator: LogDetEstimator,
     sampling: str,
+    leaves_out: bool,
 ) -> str:
     """Say what is tuned, on which weights, and how."""
     state = decay.state
@@ -38,6 +39,8 @@ def summary(
         f"{sum(sizes[name] for name in state.covered):,} of {sum(sizes.values()):,} weights.",
         f"Estimator: {estimator.name}{', an upper estimate' * estimator.errs_high}, {sampling}.",
     ]
+    if leaves_out:
+        lines.append("The loss has other terms too. They train as before, outside the evidence.")
     if not settings.is_fixed:
         start = "the given precision" if state.dose.is_whole else "your optimizer's own"
         is_all = settings.apply == "all"

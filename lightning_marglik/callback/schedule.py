@@ -60,6 +60,20 @@ class Schedule:
         is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
         return bool(self.owed) and (is_ending or not is_short)
 
+    @property
+    def may_update(self) -> bool:
+        """Whether an update could use the present batch."""
+        trainer = self._trainer
+        epoch = trainer.current_epoch
+        if self.owed or self._every_n_steps:
+            return True
+        if self._first is not None:
+            return self._is_turn_of(epoch)
+        epochs, steps = self._burn_in
+        is_counted = trainer.lightning_module.automatic_optimization
+        most_steps = trainer.global_step + trainer.num_training_batches if is_counted else math.inf
+        return epoch + 1 > epochs or most_steps > steps
+
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
         trainer = self._trainer
@@ -76,9 +90,7 @@ class Schedule:
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
         counts = self._closed < epoch <= self._last_epoch and self._is_burnt_in(epoch + 1)
-        since = epoch - (self._first or 0)
-        is_its_turn = since % self._interval(since) == 0
-        if counts and is_its_turn and not self._every_n_steps:
+        if counts and self._is_turn_of(epoch) and not self._every_n_steps:
             self.owed.append(epoch)
         self._closed = max(self._closed, epoch)
 
@@ -146,6 +158,10 @@ class Schedule:
                 "`max_epochs` or `max_steps`, or give `burn_in` in whole epochs."
             )
         return burn_in * self._epochs, burn_in * self._steps
+
+    def _is_turn_of(self, epoch: int) -> bool:
+        since = epoch - (self._first or 0)
+        return since % self._interval(since) == 0
 
     def _interval(self, epochs_since_burn_in: int) -> int:
         """A run that may stop at any time starts with close updates, and then spreads them."""

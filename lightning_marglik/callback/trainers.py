@@ -6,6 +6,7 @@ from typing import Any
 from lightning_marglik.curvature import Sample
 from lightning_marglik.errors import SetupError
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.watching.size import distinct_examples
 
@@ -44,12 +45,21 @@ def scaler(trainer: Any) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def sample(trainer: Any, settings: Settings, batches: list[Any]) -> Sample:
+def ranks(trainer: Any) -> Ranks:
+    """The processes that train."""
+    return Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
+
+
+def may_unfreeze(trainer: Any) -> bool:
+    """Whether a callback is there to unfreeze layers later."""
+    return any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks)
+
+
+def sample(trainer: Any, settings: Settings, batches: list[Snapshot]) -> Sample:
     """The seed follows from the step, so a resumed run draws what the whole run would have."""
-    ranks = Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
     seed = random.Random(f"{settings.seed} {trainer.global_step}").getrandbits(31)
     size = settings.n_data or training_size(trainer)  # Loaders may be reloaded.
-    return Sample(batches, ranks, None if isinstance(size, str) else int(size), seed)
+    return Sample(batches, ranks(trainer), None if isinstance(size, str) else int(size), seed)
 
 
 def follow_checkpoint_editors(trainer: Any, tuner: Any) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_marglik.callback import logs, trainers
+from lightning_marglik.callback.assembly import Parts, assembled
 from lightning_marglik.callback.namespaces import Callback
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature
@@ -20,31 +20,20 @@ from lightning_marglik.errors import NonFiniteError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
-from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
 from lightning_marglik.residuals import measure_residuals
 from lightning_marglik.trained import assess, at_tuned_values
-from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.formats import FORMAT, upgraded
-from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
-from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.report import Report, report_on
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.start import first_state, resumed_state
 from lightning_marglik.tuning.state import LossScale, State
-from lightning_marglik.tuning.update import in_force, update
-from lightning_marglik.watching.loss_watch import LossWatch
-from lightning_marglik.watching.reservoir import Reservoir
-from lightning_marglik.watching.size import require_certain
-
-_PARTS = (
-    *("_schedule", "_reservoir", "_loss_watch", "_in_force"),
-    *("_laplace", "_hyper_optimizer", "_penalty"),
-)
+from lightning_marglik.tuning.update import update
+from lightning_marglik.watching.first_step import FirstStep
+from lightning_marglik.watching.reservoir import Draw
 
 
 class MarginalLikelihoodTuner(Callback):
@@ -54,8 +43,8 @@ class MarginalLikelihoodTuner(Callback):
     hyperparameters. It adds the weight decay that training lacks, or lowers a far too strong one.
 
     Args:
-        likelihood: A name such as ``"categorical"`` or ``"gaussian"``, a torch loss module, a
-            ``Likelihood``, or ``None`` for the module's only ``Likelihood`` attribute.
+        likelihood: By default it is read from the loss that ``training_step`` computes. A name
+            such as ``"gaussian"``, a torch loss module or a ``Likelihood`` takes its place.
         apply: ``"missing"`` adds only the decay that training lacks. ``"all"`` puts the whole
             prior in the place of the optimizer's decay, as the papers do.
         prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, parameter-name patterns by group
@@ -76,7 +65,7 @@ class MarginalLikelihoodTuner(Callback):
         max_examples: Sampled for one update, over all ranks, in whole batches. ``None`` takes all.
         fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
         gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
-        check_loss: ``False`` skips the check that the training loss is the likelihood's.
+        check_loss: ``False`` skips the check that the training loss is a declared likelihood's.
         temperature: Divides the log likelihood. Above 1 the data count less, and decay is stronger.
         seed: For the tuner's own randomness. It never draws from the global streams.
 
@@ -100,7 +89,7 @@ class MarginalLikelihoodTuner(Callback):
         ...         return torch.optim.SGD(self.parameters(), lr=0.2)
         >>> x = torch.randn(2000, 1)
         >>> data = torch.utils.data.TensorDataset(x, 2 * x + 0.5 * torch.randn(2000, 1))
-        >>> tuner = MarginalLikelihoodTuner(likelihood="gaussian")
+        >>> tuner = MarginalLikelihoodTuner()
         >>> trainer = L.Trainer(max_epochs=10, callbacks=[tuner], barebones=True)
         >>> trainer.fit(Line(), torch.utils.data.DataLoader(data, batch_size=500))
         >>> round(tuner.hyperparameters["noise"].item(), 1)
@@ -153,7 +142,8 @@ class MarginalLikelihoodTuner(Callback):
         self.hyperparameters: dict[str, Tensor] = {}
         self._skipped = 0
         self._saved: dict[str, Any] = {}
-        self._state: State | None = None  # With it come the parts that `_start` makes.
+        self._first: FirstStep | None = None
+        self._parts: Parts | None = None
 
     @property
     def weight_decay(self) -> dict[str, float]:
@@ -164,9 +154,9 @@ class MarginalLikelihoodTuner(Callback):
         optimizer's units is listed beside its own, under ``/penalty``, as an L2 coefficient.
         Where a group's weights differ, the value is that of those whose decay has changed most.
         """
-        if self._state is None:
+        if not self._parts:
             return dict(self._saved.get("weight_decay", {}))
-        return {key: change.now for key, change in self._penalty.decay.by_group().items()}
+        return {key: change.now for key, change in self._parts.penalty.decay.by_group().items()}
 
     def report(self) -> Report:
         """What was changed, whether it settled, and anything to distrust. Print it."""
@@ -178,7 +168,9 @@ class MarginalLikelihoodTuner(Callback):
         In a step that backpropagates it, the tuner adds no decay of its own. It is zero while
         nothing is added, and with ``prior="fixed"``.
         """
-        return self._penalty.value() if self._state else torch.zeros(())
+        if self._first:
+            self._start(self._first.objective.model.trainer)
+        return self._parts.penalty.value() if self._parts else torch.zeros(())
 
     @torch.inference_mode(False)
     def evidence(
@@ -201,8 +193,8 @@ class MarginalLikelihoodTuner(Callback):
                 ranks best. It costs about 300 epochs. By default only with the default
                 estimator, and only where it can be done.
         """
-        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
-            return assess(*parts, estimator, cross_validate)
+        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as tuned:
+            return assess(tuned.laplace, tuned.curvature, tuned.prior, estimator, cross_validate)
 
     @torch.inference_mode(False)
     def posterior(
@@ -223,9 +215,9 @@ class MarginalLikelihoodTuner(Callback):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
         frozen = copy_of(model)
-        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as parts:
-            _, curvature, prior = parts
-            return Posterior.fit(curvature, prior.precision, estimator, frozen)
+        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as tuned:
+            precision = tuned.prior.precision
+            return Posterior.fit(tuned.curvature, precision, estimator, frozen, tuned.route())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -242,50 +234,62 @@ class MarginalLikelihoodTuner(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._schedule.before_batch()
-        if self._state is None and not any(map(is_lazy, pl_module.parameters())):
-            with self._skipping("a batch at start-up"):
-                self._start(trainer, batch, batch_idx)
-        if self._state is None:
+        self._end_first_step()
+        if not self._parts and not any(map(is_lazy, pl_module.parameters())):
+            objective = Objective(pl_module, self.settings.likelihood, self.settings.temperature)
+            ranks = None if self._saved else trainers.ranks(trainer)
+            self._first = FirstStep(objective, batch, batch_idx, ranks)
+            self._start(trainer)
+        if not (parts := self._parts):
             return
-        if trainer.optimizers is not self._penalty.decay.optimizers:
-            self._adopt(trainer, self._state)
+        if trainer.optimizers is not parts.penalty.decay.optimizers:
+            self._adopt(trainer, parts, parts.state)
         if not self.settings.is_fixed:
-            self._penalty.attach()
-        self._reservoir.offer(batch, trainer.current_epoch, batch_idx, trainer.train_dataloader)
-        self._loss_watch.before_batch(batch, trainer.global_step)
+            parts.penalty.attach()
+        if self._schedule.may_update or logs.is_monitored(trainer):
+            draw = Draw(trainer.current_epoch, batch_idx, trainer.train_dataloader)
+            parts.sampler.before_batch(batch, draw)
+        parts.loss_watch.before_batch(batch, trainer.global_step)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._state:
-            self._loss_watch.before_backward(trainers.scaler(trainer))
+        if self._parts:
+            self._parts.loss_watch.before_backward(trainers.scaler(trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if self._state:
-            self._note_loss(trainer, self._state, self._loss_watch.before_step(self._state))
-            self._penalty.add(optimizer, trainers.scaler(trainer))
+        self._start(trainer)
+        if parts := self._parts:
+            self._note_loss(trainer, parts, parts.loss_watch.before_step(parts.state))
+            parts.penalty.add(optimizer, trainers.scaler(trainer))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._state:
-            self._note_loss(trainer, self._state, self._loss_watch.after_batch(self._state))
+        self._start(trainer)
+        if self._first:
+            self._first.require_one_loss()
+        self._end_first_step()
+        if parts := self._parts:
+            parts.penalty.resume()
+            parts.sampler.after_batch()
+            self._note_loss(trainer, parts, parts.loss_watch.after_batch(parts.state))
             self._schedule.after_batch(batch_idx)
             if self._schedule.is_due:
-                self._update(trainer)
+                self._update(trainer, parts)
             elif logs.is_monitored(trainer) and logs.EVIDENCE not in trainer.callback_metrics:
-                self._measure(trainer)
+                self._measure(trainer, parts)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.close(trainer.current_epoch)
-        if self._state and self._reservoir:
+        if (parts := self._parts) and parts.sampler.reservoir:
             if self._schedule.is_due:
-                self._update(trainer)
+                self._update(trainer, parts)
             elif logs.is_monitored(trainer):
-                self._measure(trainer)
+                self._measure(trainer, parts)
             if not (self.settings.every_n_steps or self._schedule.owed):
-                self._reservoir.clear()
+                parts.sampler.reservoir.clear()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._state is None:
+        if not self._parts:
             return
         # A run resumed from after an epoch's last batch has no batch to make its update from.
         if self._schedule.has_seen_last_batch:
@@ -296,9 +300,9 @@ class MarginalLikelihoodTuner(Callback):
                 checkpoint["state_dict"][f"{name}.value"] = module.value.clone()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._state:
-            self._laplace.objective.assign(self._state.values)  # Weight averaging covers buffers.
-            self._let_go()
+        self._let_go()
+        if parts := self._parts:
+            parts.laplace.objective.assign(parts.state.values)  # Weight averaging covers buffers.
             rank_zero_info(str(self.report()))
             if not (self.history or self._schedule.problem()):
                 rank_zero_warn(
@@ -307,20 +311,20 @@ class MarginalLikelihoodTuner(Callback):
                 )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._state:
-            self._let_go()
+        self._let_go()
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only, so that checkpoints load with ``weights_only=True``."""
-        if self._state is None:
+        if not self._parts:
             return self._saved
-        changes = self._penalty.decay.by_group()
-        return self._state.saved() | {
+        decay = self._parts.penalty.decay
+        changes = decay.by_group()
+        return decay.state.saved() | {
             "format": FORMAT,
             "history": list(self.history),
             "weight_decay": {key: change.now for key, change in changes.items()},
             "own_weight_decay": {key: change.own for key, change in changes.items()},
-            "exempt": self._penalty.decay.exempt(),
+            "exempt": decay.exempt(),
             "skipped": self._skipped,
             "schedule": self._schedule.state_dict(),
         }
@@ -328,69 +332,46 @@ class MarginalLikelihoodTuner(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the history and the values now, and the rest when training resumes."""
         self._saved = upgraded(state_dict)
-        self._state = None
+        self._parts = None
         self.history = list(self._saved.get("history", []))
         self.hyperparameters = dict(self._saved.get("hyperparameters", {}))
         self._skipped = self._saved.get("skipped", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the results and the saved state, and no hold on the Trainer."""
-        kept = {name: value for name, value in vars(self).items() if name not in _PARTS}
-        return kept | {"_saved": self.state_dict(), "_state": None}
+        unheld = {"_saved": self.state_dict(), "_first": None, "_parts": None, "_schedule": None}
+        return vars(self) | unheld
 
-    def _start(self, trainer: Any, batch: Any, index: int) -> None:
-        """Make the parts on the first batch, because only a pass shows what the objective uses."""
-        settings = self.settings
-        saved = self._saved
-        first = trainers.sample(trainer, settings, [batch])
-        objective = Objective(trainer.lightning_module, settings.likelihood, settings.temperature)
-        trainable = trained(objective.parameters, trainer.optimizers)
-        with first.ranks.together():
-            self._laplace = laplace = Laplace(objective, settings.subset, trainable, first)
-            with laplace.open(first, trainable) as curvature:
-                survey = curvature.survey()
-                if not settings.n_data and any(term.n_data is None for term in survey.terms[0]):
-                    drawn = survey.n_examples if index == 0 else None
-                    size = trainers.training_size(trainer)
-                    require_certain(size, trainer.train_dataloader, first.ranks.size, drawn)
-                self._reservoir = Reservoir(
-                    settings.seed, settings.max_examples, survey.n_data, survey.n_examples
-                )
-                n_examples = self._reservoir.n_examples
-                plan = settings.estimator.prepare(curvature, n_examples / survey.n_examples)
-            if saved:
-                state = resumed_state(settings, laplace, saved)
-                objective.assign(state.values)
-            else:
-                state = first_state(settings, laplace, first, survey, trainer.optimizers)
-        likelihoods = [term.likelihood for term in survey.terms[0]]
-        self._in_force = partial(in_force, settings, objective.parameters, likelihoods)
-        self._hyper_optimizer = HyperOptimizer(objective, state.prior.precision.values, settings)
-        compares = settings.check_loss and bool(state.values or not settings.is_fixed)
-        joined = 0 if saved else trainer.global_step
-        self._loss_watch = LossWatch(objective, likelihoods, first.ranks, compares, joined)
-        self._penalty = Penalty(self._in_force(state, trainer.optimizers))
-        self._adopt(trainer, state)
+    def _start(self, trainer: Any) -> None:
+        """Make the parts, as soon as the first step has shown what they need."""
+        if self._parts or not (first := self._first):
+            return
+        with first.taken() as batch, self._skipping("a batch at start-up"):
+            if batch:
+                parts = assembled(trainer, self.settings, self._saved, self._schedule, first, batch)
+                self._parts = parts
+                self.hyperparameters = parts.state.hyperparameters()
+                if first.recorder and not self.settings.is_fixed:
+                    parts.penalty.join_step()
 
-        self._schedule.start_sampling(index, self._reservoir.capacity, is_resumed=bool(saved))
-        if settings.chooses_estimator:
-            self._schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
-        sampling = f"on {n_examples} examples, {self._schedule.describe()}"
-        decay = self._penalty.decay
-        rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling))
+    def _end_first_step(self) -> None:
+        if self._first:
+            self._first.close()
+        self._first = None
 
     @torch.inference_mode(False)
-    def _update(self, trainer: Any) -> None:
+    def _update(self, trainer: Any, parts: Parts) -> None:
         """Measure, decide, and adopt the decision. A failure before that changes nothing."""
         settings = self.settings
         step = trainer.global_step
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"):
-                with self._sampled(trainer) as (curvature, decay):
+                with self._sampled(trainer, parts) as curvature:
+                    decay = parts.penalty.decay
                     prior = decay.state.prior
                     residuals = None
-                    measurement = self._laplace.measure(curvature, prior, settings.estimator)
+                    measurement = parts.laplace.measure(curvature, prior, settings.estimator)
                     if not settings.is_fixed:
                         residuals = measure_residuals(curvature, prior, decay.state.scale_free)
                     divisors = decay.measure_divisors(curvature.ranks)
@@ -401,52 +382,54 @@ class MarginalLikelihoodTuner(Callback):
                         divisors,
                         step,
                         settings,
-                        self._hyper_optimizer,
+                        parts.hyper_optimizer,
                     )
-                self._laplace.objective.assign(state.values)
-                self._adopt(trainer, state)
+                loss = parts.loss_watch.after_sample(state, measurement.survey.loss_factor)
+                parts.laplace.objective.assign(state.values)
+                self._adopt(trainer, parts, replace(state, loss=loss))
                 evidence = measurement.evidence
                 decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
                 self.history.append(record | reasons | {"weight_decay": decays})
                 logs.log(trainer, evidence, self.hyperparameters, decays)
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
-            self._reservoir.clear()
+            parts.sampler.reservoir.clear()
 
     @torch.inference_mode(False)
-    def _measure(self, trainer: Any) -> None:
+    def _measure(self, trainer: Any, parts: Parts) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
-        with self._skipping("an estimate"), self._sampled(trainer) as (curvature, decay):
-            found = self._laplace.measure(curvature, decay.state.prior, self.settings.estimator)
+        with self._skipping("an estimate"), self._sampled(trainer, parts) as curvature:
+            found = parts.laplace.measure(curvature, parts.state.prior, self.settings.estimator)
             logs.log(trainer, found.evidence, self.hyperparameters, self.weight_decay)
 
-    def _adopt(self, trainer: Any, state: State) -> None:
-        self._penalty.decay = self._in_force(state, trainer.optimizers)
-        self._state = self._penalty.decay.state
-        self.hyperparameters = self._state.hyperparameters()
+    def _adopt(self, trainer: Any, parts: Parts, state: State) -> None:
+        parts.penalty.decay = parts.in_force(state, trainer.optimizers)
+        self.hyperparameters = parts.state.hyperparameters()
 
-    def _note_loss(self, trainer: Any, state: State, loss: LossScale) -> None:
-        if loss != state.loss:
-            self._adopt(trainer, replace(state, loss=loss))
+    def _note_loss(self, trainer: Any, parts: Parts, loss: LossScale) -> None:
+        if loss != parts.state.loss:
+            self._adopt(trainer, parts, replace(parts.state, loss=loss))
 
     @contextmanager
-    def _sampled(self, trainer: Any) -> Iterator[tuple[Curvature, Decay]]:
-        """The curvature of the reservoir's batches, and the decay that training has had."""
-        self._adopt(trainer, self._penalty.decay.state)  # The user's own decay may have moved.
-        decay = self._penalty.decay
-        sample = trainers.sample(trainer, self.settings, self._reservoir.batches())
-        trainable = trained(decay.parameters, trainer.optimizers)
+    def _sampled(self, trainer: Any, parts: Parts) -> Iterator[Curvature]:
+        """The curvature of the reservoir's batches."""
+        self._adopt(trainer, parts, parts.state)  # The user's own decay may have moved.
+        sample = trainers.sample(trainer, self.settings, parts.sampler.reservoir.batches())
+        trainable = trained(parts.laplace.objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
-            sample = replace(sample, memory=decay.state.estimator_memory, tick=tick)
-            with self._laplace.open(sample, trainable, is_skippable=True) as curvature:
-                yield curvature, decay
+            sample = replace(sample, memory=parts.state.estimator_memory, tick=tick)
+            with parts.laplace.open(sample, trainable, is_skippable=True) as curvature:
+                yield curvature
 
     def _let_go(self) -> None:
         """Remove every hook, and drop the batches."""
-        self._schedule.has_seen_last_batch = False
-        self._loss_watch.close()
-        self._penalty.release()
-        self._reservoir.clear()
+        self._end_first_step()
+        if parts := self._parts:
+            self._schedule.has_seen_last_batch = False
+            parts.loss_watch.close()
+            parts.penalty.release()
+            parts.sampler.after_batch()
+            parts.sampler.reservoir.clear()
 
     @contextmanager
     def _skipping(self, what: str) -> Iterator[None]:

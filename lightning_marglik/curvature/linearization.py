@@ -11,7 +11,7 @@ from lightning_marglik.curvature.columns import Column, Visitors
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap
-from lightning_marglik.objective import Term
+from lightning_marglik.term import Term
 
 PER_OUTPUT = ("ggn", "jacobian")
 """The kinds of ``M`` with a row for each output. The second is ``J`` itself, with ``R = I``."""
@@ -145,12 +145,12 @@ def _output_root(term: Term, scale: float, kind: str, signs: Tensor | None) -> L
     root_scale = (scale * current(term.weight, output)).sqrt()
     if kind == "ggn":
         root = likelihood.hessian_root(output, target)
-        return lambda coefficients: root(root_scale * coefficients.reshape(output.shape))
+        return lambda c: term.weighted(root(root_scale * c.reshape(output.shape)), 0.5)
     if signs is not None:
         direction = likelihood.hessian_root(output, target)(signs)
     else:
         with torch.enable_grad():
             total = likelihood.log_prob(output, target).sum()
         (direction,) = torch.autograd.grad(total, output, None, True, torch.is_grad_enabled())
-    scaled = root_scale * direction
+    scaled = root_scale * term.weighted(direction, 0.5)
     return lambda coefficients: scaled * coefficients.reshape(-1, *[1] * (output.ndim - 1))

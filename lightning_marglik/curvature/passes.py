@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_marglik.batches import examples_in, prepared
 from lightning_marglik.curvature.autograd.graph import Graph, storages, version_of
 from lightning_marglik.curvature.survey import Survey, Surveyor
-from lightning_marglik.objective import Objective, Term
+from lightning_marglik.objective import Objective
 from lightning_marglik.priors import layer_of
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.term import Term
 
 _FEATURE_BYTES = 2**27
 
@@ -29,7 +30,7 @@ class Sample:
         tick: Called after each batch of each pass, to show progress.
     """
 
-    batches: Sequence[Any]
+    batches: Sequence[Snapshot]
     ranks: Ranks
     n_data: int | None = None
     seed: int = 0
@@ -44,7 +45,7 @@ class Sample:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         with torch.enable_grad():
-            return objective.terms(prepared(self.batches[index], objective.model))
+            return objective.terms(self.batches[index])
 
     def terms(self, objective: Objective) -> Iterator[list[Term]]:
         """Run the model on each of this rank's batches."""
@@ -105,7 +106,7 @@ class Passes:
         self._latest.clear()
         self._latest[index] = terms = self._sample.run(self._objective, index)
         if index == len(self.surveyor):
-            self.surveyor.add(terms, examples_in(self._sample.batches[index]))
+            self.surveyor.add(terms, self._sample.batches[index].counted)
             if self._room > 0:
                 self._keep(index, terms)
         return terms

@@ -14,7 +14,8 @@ from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization,
 from lightning_marglik.curvature.passes import Passes, Sample
 from lightning_marglik.curvature.survey import Survey, is_live
 from lightning_marglik.errors import SetupError
-from lightning_marglik.objective import Objective, Term
+from lightning_marglik.objective import Objective
+from lightning_marglik.term import Term
 
 K = TypeVar("K", bound=Hashable)
 R = TypeVar("R", bound=Root)

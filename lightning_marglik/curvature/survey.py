@@ -1,7 +1,7 @@
 """What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch import Tensor
 from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.hyperparameters import declared
-from lightning_marglik.objective import Objective, Term
+from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.summands import FoundTerm
+from lightning_marglik.term import Term, joined
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Survey:
         scales: What each term's sums are multiplied by to stand for the whole data set.
         sizes: The examples and the output elements of each term on each batch of each rank.
         log_likelihood: Of the whole data set.
+        loss_factor: The training loss over the terms' own, on average, if they were read from it.
         used: The weights that the outputs depend on.
         inner: The hyperparameters that act before the likelihood does.
         terms: This rank's terms, detached, with batches joined where they fit. Only the first
@@ -36,6 +39,7 @@ class Survey:
     scales: list[float]
     sizes: list[list[tuple[int, int]]]
     log_likelihood: float
+    loss_factor: float
     used: list[str]
     inner: set[str]
     terms: list[list[Term]]
@@ -93,7 +97,7 @@ class Surveyor:
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")
         _require_same_terms(sums)
-        examples, counts, masses, fits = torch.stack(sums).sum(0).T
+        examples, counts, masses, fits, factors = torch.stack(sums).sum(0).T
         pairs = zip(max(all_sizes, key=len), examples, strict=True)
         sets = [int(size or n_data or seen) for size, seen in pairs]
         n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
@@ -107,6 +111,7 @@ class Surveyor:
             scales=scales.tolist(),
             sizes=list(sizes),
             log_likelihood=(scales @ fits).item(),
+            loss_factor=factors[0].item() / len(sums),
             used=[name for name in self._weights if any(name in rank for rank in used)],
             inner=set().union(*inner),
             terms=_joined(self._kept),
@@ -131,23 +136,17 @@ def _joined(batches: list[list[Term]]) -> list[list[Term]]:
     """Fewer, larger batches, so that a hyper-step is a few tensor operations."""
     alike: dict[Hashable, list[list[Term]]] = {}
     for terms in batches:
-        key = [(t.likelihood, t.weight, t.output.shape[1:], t.target.shape[1:]) for t in terms]
-        alike.setdefault(tuple(key), []).append(terms)
-    return [
-        [
-            replace(
-                parts[0],
-                output=torch.cat([part.output for part in parts]),
-                target=torch.cat([part.target for part in parts]),
-            )
-            for parts in zip(*group, strict=True)
-        ]
-        for group in alike.values()
-    ]
+        alike.setdefault(tuple(map(_kind, terms)), []).append(terms)
+    return [[joined(parts) for parts in zip(*group, strict=True)] for group in alike.values()]
+
+
+def _kind(term: Term) -> Hashable:
+    weights = None if term.example_weight is None else term.example_weight.shape[1:]
+    return term.likelihood, term.weight, term.output.shape[1:], term.target.shape[1:], weights
 
 
 def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
-    """Examples, observations, their weight and their log likelihood."""
+    """Examples, observations, their weight, their log likelihood, and the loss's factor."""
     known = objective.hyperparameters.values()
     if strays := [name for name, h in declared(term.likelihood).items() if h not in known]:
         raise SetupError(
@@ -155,14 +154,11 @@ def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
             "the module does not. Build the likelihood once, as an attribute of the module."
         )
     output = term.output
-    target = term.target
-    likelihood = term.likelihood
-    examples = examples_of(term, in_batch)
+    examples = output.new_tensor(examples_of(term, in_batch))
+    factor = output.new_tensor(term.factor if isinstance(term, FoundTerm) else 1.0)
     if not len(output):
-        return output.new_tensor([examples, 0, 0, 0])
-    count = likelihood.count(output, target)
-    mass = likelihood.mass(output, target)
-    return torch.stack([output.new_tensor(examples), count, mass, term.log_likelihood()])
+        return torch.stack([examples, *output.new_zeros(3), factor])
+    return torch.stack([examples, term.count(), term.mass(), term.log_likelihood(), factor])
 
 
 def _require_same_terms(sums: list[Tensor]) -> None:

@@ -13,6 +13,7 @@ from lightning_marglik.likelihoods.fixmatch import FixMatch
 from lightning_marglik.likelihoods.from_loss import FromLoss
 from lightning_marglik.likelihoods.gaussian import Gaussian
 from lightning_marglik.likelihoods.generalized import GeneralizedCrossEntropy
+from lightning_marglik.likelihoods.heteroscedastic import Heteroscedastic
 from lightning_marglik.likelihoods.poisson import Poisson
 from lightning_marglik.likelihoods.robust import Huber, Laplace, StudentT
 
@@ -23,6 +24,7 @@ __all__ = [
     "FromLoss",
     "Gaussian",
     "GeneralizedCrossEntropy",
+    "Heteroscedastic",
     "Huber",
     "Laplace",
     "Likelihood",
@@ -38,6 +40,7 @@ _BY_NAME: dict[str, type[Likelihood]] = {
     "huber": Huber,
     "student_t": StudentT,
     "poisson": Poisson,
+    "heteroscedastic": Heteroscedastic,
 }
 _BY_LOSS: dict[type[nn.Module], Callable[[Any], Likelihood]] = {
     nn.CrossEntropyLoss: lambda loss: Categorical(
@@ -46,6 +49,7 @@ _BY_LOSS: dict[type[nn.Module], Callable[[Any], Likelihood]] = {
     nn.BCEWithLogitsLoss: lambda loss: Bernoulli(
         pos_weight=1.0 if loss.pos_weight is None else loss.pos_weight
     ),
+    nn.GaussianNLLLoss: lambda _: Heteroscedastic(),
     nn.MSELoss: lambda _: Gaussian(),
     nn.L1Loss: lambda _: Laplace(),
     nn.HuberLoss: lambda loss: Huber(delta=loss.delta),

@@ -32,6 +32,10 @@ class Likelihood(nn.Module, ABC):
     def start_from(self, target: Tensor) -> None:
         """Give default settings a start that suits a fit's first targets."""
 
+    def is_far_from_zero(self, target: Tensor) -> bool:
+        """Whether the outputs must have a large mean, which says nothing about the inputs."""
+        return False
+
     def count(self, output: Tensor, target: Tensor) -> Tensor:
         """How many observations the batch holds, leaving out ignored ones."""
         return output.new_tensor(self.log_prob(output, target).numel())
@@ -39,6 +43,13 @@ class Likelihood(nn.Module, ABC):
     def mass(self, output: Tensor, target: Tensor) -> Tensor:
         """What the mean loss divides by: :meth:`count`, unless observations carry weights."""
         return self.count(output, target)
+
+    def masses(self, output: Tensor, target: Tensor) -> Tensor:
+        """Each observation's part in :meth:`mass`."""
+        return torch.ones_like(self.log_prob(output, target))
+
+    def require_meaningful(self, output: Tensor, target: Tensor) -> None:
+        """Refuse an output that is plainly of another kind than it takes."""
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         """``log ∫ p(y | output)^power dy`` for each observation. A tuned term weight needs it."""
@@ -75,6 +86,14 @@ class Likelihood(nn.Module, ABC):
     def usual_scale(self) -> float:
         """How much :meth:`usual_loss` changes when :meth:`forward` changes by one."""
         return 1.0
+
+
+def has_large_mean(target: Tensor) -> bool:
+    """Whether the examples' mean is over half their spread from zero, by more than chance."""
+    if len(target) < 2:
+        return False
+    std, mean = torch.std_mean(target.double().reshape(len(target), -1), 0)
+    return bool(mean.norm() > (0.5 + 4 / len(target) ** 0.5) * std.norm())
 
 
 def at_least_float32(output: Tensor) -> Tensor:

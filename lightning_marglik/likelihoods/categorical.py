@@ -54,7 +54,10 @@ class Categorical(OverClasses):
         return softmax_root(logits.log_softmax(-1), dim, scale)
 
     def mass(self, output: Tensor, target: Tensor) -> Tensor:
-        return (self.read(output, target)[1] * current(self.weight, output)).sum()
+        return self.masses(output, target).sum()
+
+    def masses(self, output: Tensor, target: Tensor) -> Tensor:
+        return (self.read(output, target)[1] * current(self.weight, output)).sum(-1)
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)

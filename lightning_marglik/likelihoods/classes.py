@@ -52,6 +52,19 @@ class OverClasses(Likelihood):
     def count(self, output: Tensor, target: Tensor) -> Tensor:
         return self.read(output, target)[1].any(-1).sum().to(output.dtype)
 
+    def masses(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.read(output, target)[1].any(-1).to(output.dtype)
+
+    def require_meaningful(self, output: Tensor, target: Tensor) -> None:
+        if not (output.numel() and (output >= 0).all()):
+            return
+        if ((output.sum(self.find_classes(output, target)) - 1).abs() < 1e-4).all():
+            raise SetupError(
+                f"{type(self).__name__} takes logits, and the network gives probabilities (in eval "
+                "mode, at least). Cross-entropy applies the softmax itself: take it out of the "
+                "network, or return the logits from `marglik_step`."
+            )
+
     def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
         return hardened(labels) - logits.softmax(-1) * labels.any(-1, keepdim=True)

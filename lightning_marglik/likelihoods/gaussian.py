@@ -12,7 +12,13 @@ from lightning_marglik.hyperparameters import (
     on_cpu,
     positive_setting,
 )
-from lightning_marglik.likelihoods.base import Likelihood, LinearMap, for_each_output, paired
+from lightning_marglik.likelihoods.base import (
+    Likelihood,
+    LinearMap,
+    for_each_output,
+    has_large_mean,
+    paired,
+)
 
 
 class Gaussian(Likelihood):
@@ -39,10 +45,13 @@ class Gaussian(Likelihood):
         self.noise = positive_setting(noise, 1.0, "`noise` is a standard deviation and")
 
     def start_from(self, target: Tensor) -> None:
-        """Lower the default noise to the targets' spread, above which signal looks like noise."""
+        """Start the default noise at the targets' spread, whatever their units."""
         spread = target.double().std(correction=0)
         if self._has_default_noise and isinstance(self.noise, Hyperparameter) and spread > 0:
-            self.noise.value.clamp_(max=spread.item())
+            self.noise.value.fill_(spread.item())
+
+    def is_far_from_zero(self, target: Tensor) -> bool:
+        return has_large_mean(target)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         log_std = self._std_for(output).log()

@@ -19,7 +19,13 @@ from lightning_marglik.hyperparameters import (
     positive_setting,
     widest_float,
 )
-from lightning_marglik.likelihoods.base import Likelihood, LinearMap, for_each_output, paired
+from lightning_marglik.likelihoods.base import (
+    Likelihood,
+    LinearMap,
+    for_each_output,
+    has_large_mean,
+    paired,
+)
 
 
 class AroundTheOutput(Likelihood):
@@ -49,6 +55,9 @@ class AroundTheOutput(Likelihood):
         spread = (target - target.median()).abs().mean()
         if self._has_default_scale and isinstance(self.scale, Hyperparameter) and spread > 0:
             self.scale.value.fill_(self._scale_at(spread.item()))
+
+    def is_far_from_zero(self, target: Tensor) -> bool:
+        return has_large_mean(target)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         return -self.misfit(output, target) - self.log_width(self._scale_for(output))

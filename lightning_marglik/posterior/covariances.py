@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_marglik.curvature import Column, Curvature, Linearization
@@ -19,6 +18,7 @@ from lightning_marglik.estimators.factors import rescale_last
 from lightning_marglik.estimators.kfac import factored_sites
 from lightning_marglik.estimators.weight_space import WeightSpace
 from lightning_marglik.priors import Precision
+from lightning_marglik.trees import map_tensors
 
 Block = dict[str, Any]
 
@@ -83,7 +83,7 @@ def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> l
             }
         )
     dtype = next(iter(curvature.weights.values())).dtype
-    return apply_to_collection(blocks, Tensor, Tensor.to, dtype)
+    return map_tensors(lambda tensor: tensor.to(dtype), blocks)
 
 
 def _single(name: str, block: Tensor, precision: Precision) -> Block:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -10,20 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, distributions, nn
 
-from lightning_marglik.batches import logits_of, network_of, prepared
+from lightning_marglik.batches import logits_of, network_of
 from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
 from lightning_marglik.likelihoods import Gaussian
-from lightning_marglik.objective import Objective, Term
+from lightning_marglik.objective import Objective
 from lightning_marglik.posterior.covariances import Block, covariance, variance
 from lightning_marglik.posterior.targets import described, predictive
 from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.route import Route, follow
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.term import Term
 
-FORMAT = 1
+FORMAT = 2  # The first had no route.
 _EXACT_SIDE = 4000
 _EXACT_NUMBERS = 1e8
 _EXAMPLES_AT_ONCE = 128
@@ -40,12 +44,15 @@ class Posterior:
         names: The weights that are uncertain.
         blocks: Their covariance.
         target: What kind of distribution the targets have, and its settings.
+        route: What the training step did between the network's input and the loss, unless
+            ``forward`` is just that.
     """
 
     model: nn.Module
     names: list[str]
     blocks: list[Block]
     target: dict[str, Any]
+    route: Route | None = None
 
     @torch.inference_mode(False)
     def predict(
@@ -58,7 +65,8 @@ class Posterior:
         by the probit approximation to each class's log odds.
 
         Args:
-            x: What ``forward`` takes: a tensor, a tuple of arguments, or a dict of keywords.
+            x: What ``forward`` takes: a tensor, a tuple of arguments, or a dict of keywords. If
+                ``training_step`` calls other modules instead, what it gives the first of them.
         """
         objective = Objective(self.model, Gaussian(1.0))
         with guarded(objective, self.names, Ranks(objective.device)) as weights:
@@ -77,9 +85,15 @@ class Posterior:
     @classmethod
     def load(cls, path: str | PathLike[str], model: nn.Module) -> "Posterior":
         """Read what :meth:`save` wrote. ``model`` gives the architecture and the device."""
-        state = torch.load(path, map_location=next(model.parameters()).device, weights_only=True)
-        if state.pop("format", None) != FORMAT:
-            raise SetupError(f"{path} is not a posterior of format {FORMAT}, as `save` writes it.")
+        with open(path, "rb") as file:
+            try:
+                state = torch.load(file, next(model.parameters()).device, weights_only=True)
+            except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+                raise SetupError(f"{path} is cut short, or is no posterior: {error}") from error
+        if not (isinstance(state, dict) and state.pop("format", None) in range(1, FORMAT + 1)):
+            raise SetupError(
+                f"{path} is not a posterior, as `save` writes it, of format {FORMAT} or less."
+            )
         model = copy_of(model)
         model.load_state_dict(state.pop("model"))
         return cls(model, **state)
@@ -91,6 +105,7 @@ class Posterior:
         precision: Precision,
         estimator: LogDetEstimator | None,
         model: nn.Module,
+        route: Route | None,
     ) -> "Posterior":
         """Build it inside ``guarded``. ``model`` is a copy that was made outside."""
         rows = sum(map(sum, curvature.rows("ggn")))
@@ -99,18 +114,20 @@ class Posterior:
         is_small = side <= _EXACT_SIDE and side * weights <= _EXACT_NUMBERS
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
         target = described(curvature.survey().terms[0][0])
-        return cls(
-            model, list(curvature.weights), covariance(curvature, precision, estimator), target
-        )
+        blocks = covariance(curvature, precision, estimator)
+        return cls(model, list(curvature.weights), blocks, target, route)
 
     def _linearize(
         self, x: Any, objective: Objective, weights: dict[str, Tensor], finder: SiteFinder
     ) -> Linearization:
-        x = prepared(x, self.model)
-        network = network_of(self.model)
+        x = Snapshot.around(x).restored(self.model)
+        args, kwargs = ((), x) if isinstance(x, Mapping) else (x, {})
         with torch.enable_grad():
-            output = network(**x) if isinstance(x, Mapping) else network(*x)
-            output = torch.atleast_1d(logits_of(output))
+            if self.route:
+                output = follow(self.route, self.model, args, kwargs)
+            else:
+                output = logits_of(network_of(self.model)(*args, **kwargs))
+            output = torch.atleast_1d(output)
         return Linearization(
             Term(output, output, Gaussian(1.0)), 1.0, weights, "jacobian", None, finder
         )
@@ -148,6 +165,8 @@ def copy_of(model: nn.Module) -> nn.Module:
 def _split(x: Any) -> Iterator[Any]:
     """The arguments of ``forward``, a few examples at a time."""
     tensors = list(x.values()) if isinstance(x, Mapping) else [x] if isinstance(x, Tensor) else x
+    if not len(tensors[0]):
+        raise SetupError("`predict` was given no examples.")
     # Nearly equal parts: a lone last example would lose its dimension to `squeeze()`.
     count = math.ceil(len(tensors[0]) / _EXAMPLES_AT_ONCE)
     for part in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):

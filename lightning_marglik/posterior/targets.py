@@ -11,9 +11,17 @@ from torch import Tensor, distributions, nn
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Setting, current
-from lightning_marglik.likelihoods import Bernoulli, Gaussian, Huber, Laplace, Poisson, StudentT
+from lightning_marglik.likelihoods import (
+    Bernoulli,
+    Gaussian,
+    Heteroscedastic,
+    Huber,
+    Laplace,
+    Poisson,
+    StudentT,
+)
 from lightning_marglik.likelihoods.classes import OverClasses
-from lightning_marglik.objective import Term
+from lightning_marglik.term import Term
 
 
 def described(term: Term) -> dict[str, Any]:
@@ -38,6 +46,8 @@ def described(term: Term) -> dict[str, Any]:
                 "scale": value(likelihood.scale),
                 "df": value(likelihood.df),
             }
+        case Heteroscedastic():
+            return {"kind": "heteroscedastic"}
         case Poisson():
             return {"kind": "poisson", "log_input": likelihood.log_input}
         case Bernoulli():
@@ -65,6 +75,9 @@ def predictive(
         case "student_t":
             scale = (variance + target["scale"].to(mean) ** 2).sqrt()
             return distributions.StudentT(target["df"].to(mean), mean, scale)
+        case "heteroscedastic":  # Sparse data leave the log variance very uncertain: take its mode.
+            spread = variance[..., 0] + mean[..., 1].exp()
+            return distributions.Normal(mean[..., 0], spread.sqrt())
         case "poisson":  # The rate is given a gamma distribution with its mean and variance.
             is_log = target["log_input"]
             log_rate = mean + variance / 2 if is_log else mean.clamp(min=1e-8).log()

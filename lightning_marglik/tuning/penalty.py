@@ -29,6 +29,7 @@ class Penalty:
         self._applied = False
         self._depth = 0
         self._override: Override | None = None
+        self._joined: list[Override | None] = []
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
 
     def value(self) -> Tensor:
@@ -88,9 +89,22 @@ class Penalty:
                     optimizer.register_step_post_hook(self._after_step),
                 ]
 
+    def join_step(self) -> None:
+        """Attach within an optimizer's step, too late for its hook. :meth:`resume` ends that."""
+        self.attach()
+        self._joined = [self._overridden(optimizer) for optimizer in self._hooks]
+
+    def resume(self) -> None:
+        """Give the optimizers their own ``weight_decay`` back."""
+        for override in filter(None, [self._override, *self._joined]):
+            override.end()
+        self._override = None
+        self._joined = []
+        self._depth = 0
+
     def release(self) -> None:
         """Leave the optimizers as they were."""
-        self._resume()
+        self.resume()
         while self._hooks:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
@@ -113,29 +127,32 @@ class Penalty:
         ]
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        self._depth += 1  # A subclass that calls `super().step()` runs the hooks twice.
-        if self._depth == 1:
-            owns = ((slot, self.decay.amounts(slot).own) for slot in self.decay.slots())
-            changed = {slot.weight: own for slot, own in owns if own != decay_of(slot.group)}
-            self._override = Override(optimizer, changed) if changed else None
+        if not self._depth:  # A subclass that calls `super().step()` runs the hooks twice.
+            self.resume()
+            self._override = self._overridden(optimizer)
+        self._depth += 1
+
+    def _overridden(self, optimizer: Optimizer) -> Override | None:
+        owns = ((slot, self.decay.amounts(slot).own) for slot in self.decay.slots())
+        changed = {slot.weight: own for slot, own in owns if own != decay_of(slot.group)}
+        return Override(optimizer, changed) if changed else None
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth -= 1
-        if self._depth:
+        if self._depth > 0:
             return
-        self._resume()
-        if not self._applied and any(
-            innermost(slot.optimizer) is optimizer and slot.weight not in self._in_loss
-            for slot in self.decay.slots()
+        has_seen_it_all = self._depth == 0
+        self.resume()
+        if (
+            has_seen_it_all
+            and not self._applied
+            and any(
+                innermost(slot.optimizer) is optimizer and slot.weight not in self._in_loss
+                for slot in self.decay.slots()
+            )
         ):
             raise SetupError(f"A raw optimizer steps without telling callbacks. {_IN_THE_LOSS}")
         self._applied = False
-
-    def _resume(self) -> None:
-        if self._override:
-            self._override.end()
-        self._override = None
-        self._depth = 0
 
 
 def _gradients(slots: Sequence[Slot]) -> list[Tensor]:

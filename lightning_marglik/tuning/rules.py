@@ -19,7 +19,7 @@ _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains lit
 _TOO_LITTLE = 0.5
 _TOO_MUCH = 1.5
 _SAFE_DEPTH = 4
-_MOST_PULL = 1.7
+_MOST_PULL = 2.5
 _SHRINK_STEPS = 100
 _SHRINK_STEPS_IF_DEEP = 500
 
@@ -69,7 +69,7 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
     """The same for the prior and the noise, so that a larger problem brings no jump in decay.
 
     Where the default can no longer calibrate it, K-FAC counts about twice too many effective
-    parameters in a deep network. A loss's settings do better by its whole gradient.
+    parameters in a deep network. A classification loss's settings do better by its whole gradient.
     """
     return min(1 / _OVERCOUNT if is_deep else 1.0, within_rank(count, rank))
 
@@ -129,7 +129,20 @@ def ceiling(residuals: Residuals, backed: float) -> float:
     high a start, the evidence has only ``backed`` that fraction of it.
     """
     by_depth = (_SAFE_DEPTH / max(_SAFE_DEPTH, residuals.depth)) ** 4
-    return by_depth * has_begun_to_fit(residuals) * min(1.0, backed)
+    return (
+        by_depth * share_beside_a_mean(residuals) * has_begun_to_fit(residuals) * min(1.0, backed)
+    )
+
+
+def share_beside_a_mean(residuals: Residuals) -> float:
+    """What that ceiling is multiplied by if a regression's targets have a large mean.
+
+    Unless a bias holds it, the matrices do, and training must keep restoring what decay takes from
+    it. The outputs' growth with the matrices, their ``depth``, shows how much of it they hold.
+    """
+    if residuals.signal is None:
+        return 1.0
+    return min(1.0, residuals.signal / max(residuals.depth, 1e-30))
 
 
 def is_near_enough(felt: float, share: float) -> bool:

@@ -1,17 +1,20 @@
 """The state in which a fit begins."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from lightning_marglik.curvature import Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Laplace
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.likelihoods.robust import AroundTheOutput
 from lightning_marglik.priors import Prior, group_labels
+from lightning_marglik.term import Term
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import Dose, LossScale, State
@@ -23,21 +26,20 @@ def first_state(
     first: Sample,
     survey: Survey,
     optimizers: Sequence[Optimizer],
+    offsets: list[str],
 ) -> State:
-    """For a new fit, from the ``survey`` of its ``first`` batch. Every precision is 1."""
+    """For a new fit, from the ``survey`` of its ``first`` batch."""
     objective = laplace.objective
     weights = {name: objective.parameters[name].detach() for name in laplace.subset}
-    if objective.likelihood and objective.hyperparameters:
-        targets = first.ranks.gather(survey.terms[0][0].target.flatten().cpu())
-        objective.likelihood.start_from(torch.cat(targets))
-
     if settings.is_fixed:  # One group for each weight decay that the optimizers use.
         decay = coupled_decay(optimizers)
         labels = {name: f"decay_{decay.get(objective.parameters[name], 0):g}" for name in weights}
         labels = labels if len(set(labels.values())) > 1 else group_labels(weights, "scalar")
     else:
         labels = group_labels(weights, settings.prior)
-    prior = Prior.over(labels, objective.device)
+    depth = sum(weights[name].ndim > 1 for name in survey.used)
+    precision = first.ranks.agree(_first_precision(survey.terms[0][0], depth))
+    prior = Prior.over(labels, objective.device).at(precision, weights)
 
     anchors = []
     if settings.prior_mean == "initial":
@@ -58,7 +60,39 @@ def first_state(
         loss=LossScale(called=[False] * len(survey.scales)),
         estimator_memory={},
         hyper_optimizer={},
+        offsets=offsets,
     )
+
+
+def _first_precision(term: Term, depth: int) -> float:
+    """1, unless a regression's targets have units that its layers must make up between them."""
+    spread = term.target.double().std(correction=0).item() if term.target.numel() else 0
+    if not (isinstance(term.likelihood, Gaussian | AroundTheOutput) and spread > 0):
+        return 1.0
+    return 10.0 ** int(-2 * math.log10(spread) / max(depth, 1))
+
+
+def find_offsets(laplace: Laplace, first: Sample, trainable: Collection[str]) -> list[str]:
+    """The output biases, if the targets have a large mean.
+
+    In a prior around zero they would outweigh all other weights, and leave those with no decay.
+    """
+    with laplace.open(first, trainable) as curvature:
+        terms = curvature.passes.first()
+        is_far = any(term.likelihood.is_far_from_zero(term.target) for term in terms)
+        is_far = first.ranks.agree(is_far) and len(curvature.weights) > 1
+    names = laplace.last_layer(first, trainable) if is_far else []
+    return [name for name in names if name.endswith("bias")]
+
+
+def require_used(declared: Iterable[str], used: Collection[str]) -> None:
+    """Refuse a hyperparameter that could never move."""
+    if missing := [name for name in declared if name not in used]:
+        raise SetupError(
+            f"The evidence does not depend on the hyperparameters {missing}. Use each as a "
+            "tensor (`self.q()`, not `float(self.q)`) in the likelihood or the network, in eval "
+            "mode too, or make it a plain number. A term's weight is declared in `marglik_step`."
+        )
 
 
 def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -> State:

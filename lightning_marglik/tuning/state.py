@@ -40,11 +40,14 @@ class LossScale:
     Attributes:
         called: For each term, whether ``training_step`` gets its loss by calling the likelihood.
         factor: The training loss over the declared one: 64 for a sum over batches of 64. ``None``
-            until the loss check has measured it.
+            until it has been measured.
+        is_read: Whether only ``training_step`` shows the objective, which ``forward`` and a
+            declared likelihood would not give.
     """
 
     called: list[bool]
     factor: float | None = None
+    is_read: bool = False
 
     def per_nat(self, likelihoods: Sequence[Likelihood]) -> float:
         """How much the training loss changes when the mean log likelihood changes by one."""
@@ -73,6 +76,7 @@ class State:
         loss: The training loss's scale.
         estimator_memory: What the estimator left for the next update.
         hyper_optimizer: Its state, and its scheduler's.
+        offsets: Output biases that stay out of the prior, as they hold the targets' large mean.
         is_tuned: Whether an update has set the precisions, which are otherwise the user's.
     """
 
@@ -86,6 +90,7 @@ class State:
     loss: LossScale
     estimator_memory: dict[str, Any]
     hyper_optimizer: dict[str, Any]
+    offsets: list[str]
     is_tuned: bool = False
 
     @property
@@ -109,10 +114,12 @@ class State:
             "decay": asdict(self.dose),
             "covered": self.covered,
             "anchors": self.anchors,
+            "offsets": self.offsets,
             "n_data": self.n_data,
             "n_observations": self.n_observations,
             "called": self.loss.called,
             "loss_factor": self.loss.factor,
+            "is_read": self.loss.is_read,
             "calibration": self.estimator_memory,
             "updater": self.hyper_optimizer,
         }
@@ -134,9 +141,10 @@ class State:
             dose=Dose(**run["decay"]),
             covered=run["covered"],
             anchors=run["anchors"],
+            offsets=run["offsets"],
             n_data=run["n_data"],
             n_observations=run["n_observations"],
-            loss=LossScale(run["called"], run["loss_factor"]),
+            loss=LossScale(run["called"], run["loss_factor"], run["is_read"]),
             estimator_memory=run["calibration"],
             hyper_optimizer=run["updater"],
         )

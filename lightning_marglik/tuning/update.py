@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import LogDet
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.likelihoods import Likelihood
@@ -18,9 +17,10 @@ from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.start import require_used
 from lightning_marglik.tuning.state import Dose, State
 
-_PRECISIONS = (1e-8, 1e12)
+_PRECISIONS = (1e-16, 1e16)
 
 
 def update(
@@ -45,12 +45,7 @@ def update(
     """
     state = decay.state
     survey = measurement.survey
-    if missing := [name for name in state.values if name not in measurement.evidence.gradient]:
-        raise SetupError(
-            f"The evidence does not depend on the hyperparameters {missing}. Use each as a "
-            "tensor (`self.q()`, not `float(self.q)`) in the likelihood or the network, or "
-            "make it a plain number."
-        )
+    require_used(state.values, measurement.evidence.gradient)
     log_det, norms = _anchored(decay, measurement)
     slopes = _slopes(decay, measurement, log_det, residuals, divisors, settings)
     if settings.chooses_estimator and measurement.evidence.is_upper_estimate:
@@ -141,7 +136,9 @@ def _slopes(
     survey = measurement.survey
     count = log_det.count
     is_upper = settings.chooses_estimator and measurement.evidence.is_upper_estimate
-    slopes = log_det.times(rules.within_rank(count, survey.rank) if is_upper else 1).gradient
+    is_regression = residuals is not None and residuals.hardness is None
+    share = rules.discount(count, survey.rank, decay.is_deep and is_regression) if is_upper else 1
+    slopes = log_det.times(share).gradient
     of_the_loss = [name for name in slopes if name not in survey.inner]
     if not (residuals and of_the_loss and settings.apply == "missing"):
         return slopes

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_marglik.batches import prepared, snapshot
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods import Likelihood
-from lightning_marglik.objective import Objective, Term
+from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.term import Term
 from lightning_marglik.watching.recording import Recording, Replay
 
 _WAY_OUT = (
-    "Describe the objective in `marglik_step`, or pass `check_loss=False` if it is close enough "
-    "(mixup, distillation)."
+    "With neither `likelihood=` nor `marglik_step`, the tuner reads the step as it is written. "
+    "Otherwise make `marglik_step` describe the same objective."
 )
 
 
@@ -40,7 +41,7 @@ class LossCheck:
         self.has_seen_a_loss = False
         self.gradient_norm = 0.0
         self._objective = objective
-        self._batch = snapshot(batch)
+        self._batch = Snapshot.of(batch)
         self._random_state = torch.get_rng_state()
         self._stack = ExitStack()
         self._recording = Recording(objective.model, self._stack) if compare else None
@@ -94,25 +95,23 @@ class LossCheck:
         ):
             torch.set_rng_state(self._random_state)  # For a step that draws its own examples.
             replay = Replay(recording, stack)
-            terms = objective.terms(prepared(self._batch, objective.model))
+            terms = objective.terms(self._batch)
             pair = replay.gradients(torch.stack([self._loss(term) for term in terms]).sum())
-        if not hasattr(objective.model, "marglik_step"):
-            if replay.other_inputs:
-                raise SetupError(
-                    "`training_step` changes the inputs before the network sees them, so the "
-                    f"evidence would be for other data. {_WAY_OUT}"
-                )
-            if replay.other_outputs:
-                raise SetupError(
-                    "`forward` gives probabilities in eval mode, where the evidence needs logits. "
-                    "Return them from `marglik_step`."
-                )
+        if replay.other_inputs and not hasattr(objective.model, "marglik_step"):
+            raise SetupError(
+                "`training_step` changes the inputs before the network sees them, so the "
+                f"evidence would be for other data. {_WAY_OUT}"
+            )
         return terms, pair
 
     def _loss(self, term: Term) -> Tensor:
         likelihood = term.likelihood
         loss = likelihood.forward if likelihood in self.called else likelihood.usual_loss
-        return current(term.weight, term.output) * loss(term.output, term.target)
+        output = term.output
+        if term.example_weight is not None:  # The same gradient as the weighted mean's.
+            shares = term.weighted(torch.ones_like(output)) * likelihood.mass(output, term.target)
+            output = output.detach() + (output - output.detach()) * (shares / term.mass()).detach()
+        return current(term.weight, output) * loss(output, term.target)
 
     def _note_likelihood(self, likelihood: nn.Module, _: Any, loss: Tensor) -> None:
         if loss.requires_grad:

@@ -4,7 +4,6 @@ With the recorded outputs in place of their own, dropout and augmentation cannot
 differ, and gradients at those outputs can be compared.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,17 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.curvature.isolation import detached_wide
+from lightning_marglik.reading.interception import intercept
+from lightning_marglik.trees import map_tensors, tensors_in
 
 
 @dataclass
 class Call:
     """One call of a module: its first input's mean and spread, its outputs, and their gradients."""
 
-    moments: tuple[float, float] | None
+    moments: Tensor | None
     outputs: list[Tensor]
     gradients: dict[int, Tensor] = field(default_factory=dict)
 
@@ -41,12 +41,24 @@ class Recording:
         self.calls: dict[nn.Module, list[Call]] = {}
         self.loss_scale: float | None = None
         self.is_coarse = False
+        self._is_in_step = False
         # Compiled code skips hooks that are added later.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in (model, *_parts(model)):
             stack.enter_context(module.register_forward_hook(self._record, with_kwargs=True))
+        intercept(stack, model, "training_step", self._step)
+
+    def _step(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """DDP calls the step as if it were ``forward``, and that call gives no network's output."""
+        self._is_in_step = True
+        try:
+            return step(*args, **kwargs)
+        finally:
+            self._is_in_step = False
 
     def _record(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if not self._is_in_step:
+            return
         tensors = _tensors(output)
         self.is_coarse |= any(t.dtype in (torch.float16, torch.bfloat16) for t in tensors)
         call = Call(_moments(args, kwargs), [detached_wide(t).clone() for t in tensors])
@@ -68,11 +80,10 @@ class Replay:
 
     Attributes:
         other_inputs: The network's inputs are scaled otherwise than in the recording.
-        other_outputs: It gives probabilities now, and did not in the recording.
     """
 
     def __init__(self, recording: Recording, stack: ExitStack) -> None:
-        self.other_inputs = self.other_outputs = False
+        self.other_inputs = False
         calls = recording.calls
         if recording.model in calls:
             calls = {recording.model: calls[recording.model]}
@@ -114,10 +125,10 @@ class Replay:
         if not fitting:
             self._is_aligned = False
             return output
-        call = next((call for call in fitting if call.moments == moments), fitting[0])
+        call = next((call for call in fitting if _is_same(call.moments, moments)), fitting[0])
         waiting[:] = [other for other in waiting if other is not call]
-        if not self._leaves and moments and call.moments:
-            self.other_inputs = math.dist(moments, call.moments) > math.hypot(*moments) / 2
+        if not self._leaves and moments is not None and call.moments is not None:
+            self.other_inputs = _is_rescaled(moments, call.moments)
         indices = iter(range(len(call.outputs) - len(tensors), len(call.outputs)))
 
         def swap(tensor: Tensor) -> Tensor:
@@ -125,12 +136,11 @@ class Replay:
                 return tensor
             index = next(indices)
             leaf = call.outputs[index].requires_grad_()
-            self.other_outputs |= _class_dim(tensor) is not None and bool((leaf < 0).any())
             self._leaves[leaf] = call.gradients.get(index)
             self._replaced.append(tensor)
             return leaf.clone()
 
-        return tree_map_only(Tensor, swap, output)
+        return map_tensors(swap, output)
 
 
 def _class_dim(p: Tensor) -> int | None:
@@ -159,13 +169,26 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [t for t in tree_leaves(tree) if isinstance(t, Tensor) and t.is_floating_point()]
+    return [tensor for tensor in tensors_in(tree) if tensor.is_floating_point()]
 
 
-def _moments(args: Any, kwargs: Any) -> tuple[float, float] | None:
-    """The first input's mean and spread, which augmentation keeps and rescaling does not."""
+def _moments(args: Any, kwargs: Any) -> Tensor | None:
+    """The first input's mean and spread in each feature or channel."""
     inputs = _tensors((args, kwargs))
     if not inputs or inputs[0].is_sparse or not inputs[0].numel():
         return None
-    std, mean = torch.std_mean(detached_wide(inputs[0]), correction=0)
-    return mean.item(), std.item()
+    x = detached_wide(inputs[0])
+    features = x.transpose(0, 1).flatten(1) if x.ndim > 1 else x.reshape(1, -1)
+    return torch.stack(torch.std_mean(features, 1, correction=0))
+
+
+def _is_same(moments: Tensor | None, others: Tensor | None) -> bool:
+    return moments is not None and others is not None and torch.equal(moments, others)
+
+
+def _is_rescaled(moments: Tensor, others: Tensor) -> bool:
+    """Augmentation keeps the moments of most features, and standardising changes them."""
+    if moments.shape != others.shape:
+        moments, others = moments.mean(1, keepdim=True), others.mean(1, keepdim=True)
+    change = (moments - others).norm(dim=0)
+    return bool(change.sum() > moments.norm(dim=0).sum() / 2)

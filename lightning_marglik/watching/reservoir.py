@@ -1,17 +1,21 @@
-"""Sample the batches that training sees."""
+"""Choose which of training's batches to keep."""
 
 import math
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
-from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
-)
+from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_marglik.batches import examples_in, snapshot
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.watching.size import counted
+
+
+class Draw(NamedTuple):
+    """Where a batch comes from."""
+
+    epoch: int
+    place: int
+    loader: Any
 
 
 class Reservoir:
@@ -25,53 +29,57 @@ class Reservoir:
         n_examples: How many examples that is, over all ranks.
     """
 
-    def __init__(self, seed: int, most_examples: int | None, n_data: int, per_batch: int) -> None:
+    def __init__(
+        self, seed: int, most_examples: int | None, n_data: int, per_batch: int, is_n_given: bool
+    ) -> None:
         self._seed = seed
-        self._kept: dict[int, tuple[float, Any]] = {}
+        self._is_n_given = is_n_given
+        self._kept: dict[int, tuple[float, Snapshot]] = {}
         self.capacity = math.inf
         if most_examples is not None:
             whole = math.ceil(n_data / per_batch) if n_data <= most_examples else 0
             self.capacity = max(1, most_examples // per_batch, whole)
         self.n_examples = int(min(n_data, self.capacity * per_batch))
 
-    def offer(self, batch: Any, epoch: int, index: int, loader: Any) -> None:
-        """Keep a copy of the batch if its lot is among the lowest."""
-        lot = random.Random(f"{self._seed} {epoch} {index}").random()
-        if len(self._kept) >= self.capacity and index not in self._kept:
-            worst = max(self._kept, key=lambda kept: self._kept[kept][0])
-            if lot > self._kept[worst][0]:
-                return
-            del self._kept[worst]
-        self._kept[index] = lot, _without_padding(snapshot(batch), index, loader)
+    def wants(self, draw: Draw) -> bool:
+        """Whether the batch's lot is among the lowest."""
+        return self._has_room(draw) or self._lot(draw) <= self._kept[self._worst()][0]
+
+    def keep(self, batch: Snapshot, draw: Draw) -> None:
+        """Add a batch that it wants."""
+        if not self._has_room(draw):
+            del self._kept[self._worst()]
+        batch = batch if self._is_n_given else counted(batch, draw.loader, draw.place)
+        self._kept[draw.place] = self._lot(draw), _without_padding(batch, draw)
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def batches(self) -> list[Any]:
+    def batches(self) -> list[Snapshot]:
         """The sample."""
-        return [batch for _, batch in self._kept.values() if batch is not None]
+        return [batch for _, batch in self._kept.values() if batch.real != 0]
 
     def clear(self) -> None:
         """Start a new sample."""
         self._kept.clear()
 
+    def _has_room(self, draw: Draw) -> bool:
+        return len(self._kept) < self.capacity or draw.place in self._kept
 
-def _without_padding(batch: Any, index: int, loader: Any) -> Any:
-    """Drop the repeated example that evens out the ranks, so that it is not counted twice."""
-    batches = getattr(loader, "batch_sampler", None)
+    def _lot(self, draw: Draw) -> float:
+        return random.Random(f"{self._seed} {draw.epoch} {draw.place}").random()
+
+    def _worst(self) -> int:
+        return max(self._kept, key=lambda place: self._kept[place][0])
+
+
+def _without_padding(batch: Snapshot, draw: Draw) -> Snapshot:
+    """Leave out the repeated example that evens out the ranks, so that it is not counted twice."""
+    batches = getattr(draw.loader, "batch_sampler", None)
     if type(batches) is not BatchSampler or not isinstance(batches.sampler, DistributedSampler):
         return batch
     sampler = batches.sampler
     share = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    real = share - index * batches.batch_size
-    if share >= len(sampler) or real >= batches.batch_size:
-        return batch
-    if real == 0:
-        return None
-    texts: list[str] = []
-    apply_to_collection(batch, str, texts.append, allow_frozen=True)
-    if texts or examples_in(batch) != real + 1:
-        return batch
-    return apply_to_collection(
-        batch, Tensor, lambda t: t[:real] if t.ndim else t, allow_frozen=True
-    )
+    real = share - draw.place * batches.batch_size
+    is_padded = share < len(sampler) and real < batches.batch_size
+    return batch.cut(real) if is_padded and (real == 0 or batch.examples == real + 1) else batch

@@ -1,9 +1,10 @@
 """How many examples training draws from."""
 
 import math
+from collections.abc import Sized
+from dataclasses import replace
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -16,6 +17,8 @@ from torch.utils.data import (
 )
 
 from lightning_marglik.errors import SetupError
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.trees import Tree
 
 
 def require_certain(size: int | str, loader: Any, ranks: int, first_batch: int | None) -> None:
@@ -31,10 +34,23 @@ def require_certain(size: int | str, loader: Any, ranks: int, first_batch: int |
         raise SetupError(f"Pass `n_data=`, the number of training examples: {size}.")
 
 
+def counted(batch: Snapshot, loader: Any, index: int) -> Snapshot:
+    """The batch. If its tensors differ in length, as a graph's do, the loader counts its items."""
+    batches = getattr(loader, "batch_sampler", None)
+    if (
+        batch.examples is not None
+        or type(batches) is not BatchSampler
+        or not isinstance(batches.sampler, Sized)
+    ):
+        return batch
+    left = len(batches.sampler) - index * batches.batch_size
+    return replace(batch, examples=min(batches.batch_size, left))
+
+
 def distinct_examples(data: Any, ranks: int = 1, most_batches: float = math.inf) -> int | str:
     """How many distinct examples the loaders in ``data`` draw from, or why that is not certain."""
-    loaders: list[DataLoader[Any]] = []
-    apply_to_collection(data, DataLoader, loaders.append, allow_frozen=True)
+    parts = Tree.of(data, opens=lambda part: isinstance(part, dict | tuple)).leaves
+    loaders = [part for part in parts if isinstance(part, DataLoader)]
     if not loaders:
         return f"the training data is a {type(data).__name__}, not a DataLoader"
     sizes = {_size(loader, ranks, most_batches) for loader in loaders}

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import lightning as L
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -106,7 +107,33 @@ def missing_decay(trainer, sharded=False):
     return found
 
 
+class AsWritten(L.LightningModule):
+    """It has no `forward`, and its step standardises, and sums its loss."""
+
+    def __init__(self, is_described=False):
+        super().__init__()
+        self.net = mlp()
+        if is_described:
+            self.marglik_step = lambda batch: Term(self.net(batch[0] / 2), batch[1], Categorical())
+
+    def training_step(self, batch):
+        loss = F.cross_entropy(self.net(batch[0] / 2), batch[1], reduction="sum")
+        return self.trainer.world_size * loss
+
+    def configure_optimizers(self):
+        return sgd(self.parameters(), lr=0.01)
+
+
+def as_written(trainer, is_described=False, **ddp):
+    strategy = DDPStrategy(**ddp) if trainer["devices"] > 1 else "auto"
+    module = partial(AsWritten, is_described)
+    return outcome(trainer | {"strategy": strategy}, module, apply="all", estimator=Exact())
+
+
 EQUAL = {
+    "a step that is read": as_written,
+    "the same, finding unused parameters": partial(as_written, find_unused_parameters=True),
+    "a step that is checked": partial(as_written, is_described=True),
     "the defaults, with AdamW": missing_decay,
     "the defaults, with ZeRO": partial(missing_decay, sharded=True),
     "exact, in weight space": partial(outcome, estimator=Exact(), prior="layerwise"),

@@ -1,7 +1,10 @@
 """Batches and loaders as people make them give what a clean `(x, y)` gives, or a clear error."""
 
+import threading
 from collections import UserDict, namedtuple
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -9,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from pytest import approx
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -18,8 +22,12 @@ from torch.utils.data import (
     TensorDataset,
     WeightedRandomSampler,
 )
-from transformers import BertConfig, BertForSequenceClassification
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader as GraphLoader
+from torch_geometric.nn import global_mean_pool
+from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
+from lightning_marglik import log_evidence
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import Exact
 from lightning_marglik.likelihoods import Categorical
@@ -39,6 +47,15 @@ from tests.modules import (
 )
 
 Pair = namedtuple("Pair", "x y")
+
+
+@dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+    y: torch.Tensor
+
+    def to(self, device):  # Lightning cannot move it otherwise.
+        return Frozen(self.x.to(device), self.y.to(device))
 
 
 def by_position(self, batch):
@@ -80,9 +97,75 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_of_a_batch(form):
     pack, *parts = FORMS[form]
-    assert precision(tuned(module_with(*parts), packed(pack))) == approx(
-        precision(tuned()), rel=1e-5
-    )
+    module, clean = module_with(*parts), Plain()
+    assert precision(tuned(module, packed(pack))) == approx(precision(tuned(clean)), rel=1e-5)
+    measure = partial(log_evidence, likelihood="categorical")
+    assert measure(module, packed(pack)).value == approx(measure(clean, loader()).value, rel=1e-5)
+
+
+class Holder:
+    """A user's own class, which also holds something that cannot be copied."""
+
+    def __init__(self, x, y):
+        self.x, self.y, self.lock = x, y, threading.Lock()
+
+
+def spoiling(self, batch):
+    """A `forward` that changes its batch, by rebinding and in place."""
+    x = batch.x.clone()
+    batch.x.zero_()
+    if hasattr(batch, "__dict__"):
+        vars(batch)["x"] = None
+    return self.net(x)
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+@pytest.mark.parametrize(
+    "container", [Frozen, Holder, Pair, lambda x, y: SimpleNamespace(x=x, y=y)]
+)
+def test_a_container_is_kept_intact_and_unshared(container, is_described):
+    def step(module, batch):
+        return module(batch), batch.y
+
+    module = module_with(step, spoiling, **({"marglik_step": step} if is_described else {}))
+    callback = tuned(module, packed(container))
+    assert precision(callback) == approx(precision(reference := tuned(clean := Plain())), rel=1e-5)
+    found = callback.evidence(module, packed(container), estimator=Exact()).value
+    assert found == approx(reference.evidence(clean, loader(), estimator=Exact()).value, rel=1e-5)
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_graphs_whose_forward_rebinds_their_features(is_described):
+    def forward(self, data):
+        data.x = self.net[0](data.x)
+        return self.net[1:](global_mean_pool(data.x, data.batch))
+
+    def step(module, data):
+        return module(data), data.y
+
+    graphs = [Data(x=x.expand(1 + i % 3, -1), y=y) for i, (x, y) in enumerate(blobs())]
+    module = module_with(step, forward, **({"marglik_step": step} if is_described else {}))
+    found = tuned(module, GraphLoader(graphs, 16), estimator=Exact())
+    assert precision(found) == approx(precision(tuned(estimator=Exact())), rel=1e-4)
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_sequences_packed_by_the_loader_equal_a_ragged_list(is_described):
+    def run(collate, prepare):
+        def step(module, batch):
+            return module(batch[0]), batch[1]
+
+        def forward(self, x):
+            return self.net[1](self.net[0](prepare(x))[1][0])
+
+        module = module_with(step, forward, **({"marglik_step": step} if is_described else {}))
+        torch.manual_seed(0)
+        module.net = nn.ModuleList([nn.GRU(1, 4), nn.Linear(4, 3)])
+        ragged = packed(lambda x, y: (collate([v[: 2 + i % 3, None] for i, v in enumerate(x)]), y))
+        return precision(tuned(module, ragged))
+
+    pack = partial(pack_sequence, enforce_sorted=False)
+    assert run(pack, lambda x: x) == approx(run(list, pack), rel=1e-5)
 
 
 class NoForward(L.LightningModule):
@@ -101,8 +184,9 @@ def test_a_module_without_forward():
     assert precision(tuned(NoForward())) == approx(precision(tuned()))
     ambiguous = NoForward()
     ambiguous.decoder = nn.Linear(3, 3)
+    assert precision(tuned(ambiguous)) == approx(precision(tuned()))
     with pytest.raises(SetupError, match=r"no `forward`.*marglik_step"):
-        tuned(ambiguous)
+        log_evidence(ambiguous, loader(), likelihood="categorical")
 
 
 @pytest.mark.parametrize(
@@ -116,9 +200,9 @@ def test_a_module_without_forward():
         (lambda x, y: (x, y), lambda self, x: (self.net(x), x)),
     ],
 )
-def test_an_ambiguous_batch_points_to_marglik_step(pack, forward):
+def test_an_ambiguous_batch_points_to_marglik_step_where_the_step_is_not_read(pack, forward):
     with pytest.raises(SetupError, match="marglik_step"):
-        tuned(module_with(by_position, forward), packed(pack))
+        log_evidence(module_with(by_position, forward), packed(pack), likelihood="categorical")
 
 
 def test_a_datamodule_and_its_transfer_hook():
@@ -243,3 +327,35 @@ def test_a_hugging_face_model(through_forward):
     assert precision(run(Text(through_forward))) == approx(expected)
     with pytest.raises(SetupError, match="not that of the declared"):
         run(Text(through_forward), likelihood=Categorical(weight=[1.0, 2.0, 3.0]))
+
+
+class LanguageModel(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=7, n_positions=6, n_embd=4, n_layer=1, n_head=2)
+        self.model = GPT2LMHeadModel(config)
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+def test_a_causal_language_model():
+    ids = torch.randint(7, (8, 6))
+    rows = [{"input_ids": i, "labels": i.masked_fill(torch.rand(6) < 0.2, -100)} for i in ids]
+    run = partial(tuned, data=DataLoader(rows, 4), estimator=Exact())
+    module, explicit = LanguageModel(), LanguageModel()
+    explicit.marglik_step = lambda b: (
+        explicit.model(b["input_ids"]).logits[:, :-1],
+        b["labels"][:, 1:],
+    )
+    torch.manual_seed(1)
+    expected = run(explicit)
+    torch.manual_seed(1)
+    found = run(module, likelihood=None)
+    assert precision(found) == approx(precision(expected), rel=1e-4)
+    prediction = found.posterior(module, DataLoader(rows, 4)).predict({"input_ids": ids[:3]})
+    assert prediction.probs.shape == (3, 6, 7)

@@ -1,3 +1,5 @@
+"""A loss that is declared, and not read, is checked against the one that training takes."""
+
 from functools import partial
 
 import pytest
@@ -12,18 +14,20 @@ from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from tests.modules import Plain, blobs, mlp, module_with, precision, sgd, tuned
 
 
-def probabilities():
-    return nn.Sequential(mlp(), nn.Softmax(1))
+def described(module):
+    module.marglik_step = lambda batch: (module(batch[0]), batch[1])
+    return module
 
 
+@pytest.mark.parametrize("prepare", [described, lambda module: module], ids=["described", "read"])
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_a_summed_loss_gets_a_prior_to_match(accumulate):
+def test_a_summed_loss_gets_a_prior_to_match(accumulate, prepare):
     summed = Plain(
         loss=partial(F.cross_entropy, reduction="sum"), optimizer=partial(sgd, lr=0.1 / 16)
     )
     trainer = {"accumulate_grad_batches": accumulate, "max_epochs": 6}
     found, expected = (
-        tuned(module, trainer=trainer, prior_precision=5.0) for module in (summed, Plain())
+        tuned(module, trainer=trainer, prior_precision=5.0) for module in (prepare(summed), Plain())
     )
     assert precision(found) == approx(precision(expected), rel=1e-4)
 
@@ -36,7 +40,6 @@ def test_a_summed_loss_gets_a_prior_to_match(accumulate):
         lambda: Plain(loss=partial(F.cross_entropy, weight=torch.tensor([1.0, 2.0, 1.0]))),
         lambda: Plain(loss=GeneralizedCrossEntropy(0.7).forward),
         lambda: Plain(loss=F.nll_loss),
-        lambda: Plain(probabilities(), lambda p, y: F.nll_loss(p.log(), y)),
         lambda: Plain(
             loss=lambda z, y: 0.7 * F.cross_entropy(z, y) + 0.3 * F.cross_entropy(z, y.flip(0))
         ),
@@ -48,15 +51,28 @@ def test_a_summed_loss_gets_a_prior_to_match(accumulate):
         "weights",
         "robust",
         "nll on logits",
-        "probabilities",
         "mixup",
         "scaled",
     ],
 )
 def test_another_loss_is_refused(module):
-    with pytest.raises(SetupError, match=r"Categorical.*marglik_step.*check_loss=False"):
-        tuned(module())
-    assert tuned(module(), check_loss=False).history
+    with pytest.raises(SetupError, match=r"Categorical.*marglik_step"):
+        tuned(described(module()))
+    assert tuned(described(module()), check_loss=False).history
+
+
+@pytest.mark.parametrize("loss", [F.multi_margin_loss, F.nll_loss])
+def test_a_step_that_cannot_be_read_is_checked_against_a_named_likelihood(loss):
+    with pytest.raises(SetupError, match="not that of the declared"):
+        tuned(Plain(loss=loss))
+
+
+def unfamiliar(logits, y):
+    return (logits.logsumexp(1) - logits[range(len(y)), y]).mean()
+
+
+def test_a_step_that_cannot_be_read_is_tuned_if_its_likelihood_is_named():
+    assert precision(tuned(Plain(loss=unfamiliar))) == approx(precision(tuned()), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +82,9 @@ def test_other_likelihoods_are_checked_too(likelihood, loss):
     x = blobs().tensors[0]
     data = DataLoader(TensorDataset(x, (x[:, :3] > 0).float()), 16)
     with pytest.raises(SetupError, match=likelihood.title()):
-        tuned(Plain(nn.Sequential(mlp(), nn.Sigmoid()), loss), data, likelihood=likelihood)
+        tuned(
+            described(Plain(nn.Sequential(mlp(), nn.Sigmoid()), loss)), data, likelihood=likelihood
+        )
 
 
 def test_a_difference_that_a_uniform_prediction_hides_is_found_later():
@@ -76,12 +94,15 @@ def test_a_difference_that_a_uniform_prediction_hides_is_found_later():
     for parameter in module.net[-1].parameters():
         nn.init.zeros_(parameter)
     with pytest.raises(SetupError, match="label smoothing"):
-        tuned(module, trainer={"max_epochs": 30})
+        tuned(described(module), trainer={"max_epochs": 30})
 
 
-def test_inputs_rescaled_in_the_step_are_refused():
+@pytest.mark.parametrize("scale", [1 / 255, torch.tensor([0.1, 0.1, 0.1, 2.0])])
+def test_inputs_rescaled_in_a_step_that_cannot_be_read_are_refused(scale):
+    module = Plain()
+    module.training_step = lambda batch: unfamiliar(module(batch[0] * scale), batch[1])
     with pytest.raises(SetupError, match=r"changes the inputs.*marglik_step"):
-        tuned(module_with(lambda m, batch: (m(batch[0] / 255), batch[1])))
+        tuned(module)
 
 
 class Auxiliary(Plain):
@@ -103,7 +124,8 @@ class Auxiliary(Plain):
     ids=["extra terms", "dropout", "augmentation", "forward called directly"],
 )
 def test_a_matching_loss_passes_with_no_factor(module):
-    assert tuned(module()).state_dict()["run"]["loss_factor"] == 1
+    for each in module(), described(module()):
+        assert tuned(each).state_dict()["run"]["loss_factor"] == 1
 
 
 def test_log_probabilities_are_logits():

@@ -7,7 +7,7 @@ from lightning_marglik import Posterior
 from lightning_marglik.estimators import KFAC
 from tests.callback import released
 from tests.callback.test_resume import FIXTURES, assert_holds
-from tests.modules import tuner
+from tests.modules import Plain, tuner
 
 CHECKPOINT = FIXTURES / "format-1-calibrated.ckpt"
 RESULTS = torch.load(FIXTURES / "format-1-results.pt")
@@ -34,3 +34,11 @@ def test_its_evidence_and_its_posterior_are_what_they_were():
     for posterior in loaded, callback.posterior(module, data, estimator=KFAC()):
         probs = posterior.predict(data.dataset.tensors[0][:5]).probs
         torch.testing.assert_close(probs, RESULTS["probs"], rtol=1e-3, atol=1e-5)
+
+
+def test_a_posterior_of_format_2_follows_its_route():
+    """Of the "gaussian nll" step of ``test_reading.py``, saved beside its predictions."""
+    posterior = Posterior.load(FIXTURES / "posterior-2.pt", Plain())
+    x, mean, std = torch.load(FIXTURES / "posterior-2-results.pt")
+    found = posterior.predict(x)
+    torch.testing.assert_close((found.mean, found.stddev), (mean, std), rtol=1e-3, atol=1e-5)

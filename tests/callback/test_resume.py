@@ -177,7 +177,7 @@ def test_a_run_of_format_1_keeps_its_whole_prior_until_the_next_update():
     assert loaded.report().updates == 2
 
     class Look(L.Callback):
-        def on_train_batch_start(self, trainer, *_):
+        def on_before_optimizer_step(self, trainer, *_):
             seen.append(trainer.callbacks[0].weight_decay["weight_decay/net.0/penalty"])
             trainer.should_stop = True
 

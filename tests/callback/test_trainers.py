@@ -241,9 +241,12 @@ def test_a_nan_batch_that_training_skips():
 
     x, y = blobs().tensors
     x[0] = torch.nan
-    module = Skipping()
+    module, described = Skipping(), Skipping()
+    callback = tuned(module, DataLoader(TensorDataset(x, y), 16))
+    assert [record["n_examples"] for record in callback.history] == [32] * 3
+    described.marglik_step = lambda batch: (described(batch[0]), batch[1])
     with pytest.warns(UserWarning, match="not finite"):
-        callback = tuned(module, DataLoader(TensorDataset(x, y), 16))
+        tuned(described, DataLoader(TensorDataset(x, y), 16))
     assert weights(module).isfinite().all()
     assert 0 < precision(callback) < torch.inf
 

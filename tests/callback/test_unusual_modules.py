@@ -129,7 +129,7 @@ def test_a_softmax_in_eval_mode_is_refused():
     def forward(self, x):
         return self.net(x) if self.training else self.net(x).softmax(1)
 
-    with pytest.raises(SetupError, match="probabilities in eval mode"):
+    with pytest.raises(SetupError, match=r"probabilities .in eval mode"):
         tuned(module_with(lambda m, b: (m(b[0]), b[1]), forward))
 
 

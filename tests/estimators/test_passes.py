@@ -17,6 +17,7 @@ from lightning_marglik.estimators.factors import packed_gram, unpacked
 from lightning_marglik.likelihoods import Categorical, GeneralizedCrossEntropy
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from tests import dense
 from tests.networks import NETWORKS, Net, bare, build, headed
 
@@ -121,7 +122,9 @@ def test_autocast_inside_forward_changes_little(estimator):
 def linearized(model, x, y, names, work):
     objective, ranks = Objective(model, "categorical"), Ranks(x.device)
     with guarded(objective, names, ranks) as weights:
-        return work(*Curvature(objective, weights, Sample([(x, y)], ranks)).batches("jacobian"))
+        return work(
+            *Curvature(objective, weights, Sample([Snapshot.of((x, y))], ranks)).batches("jacobian")
+        )
 
 
 def assert_push_is_the_jacobian(model, x, y, part):

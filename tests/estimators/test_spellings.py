@@ -14,6 +14,7 @@ from lightning_marglik.estimators import KFAC, Diagonal, Exact
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from tests import dense
 from tests.modules import Plain, tuned
 from tests.networks import Net, bare, build
@@ -150,7 +151,10 @@ def standardised(_, x):
 )
 def test_a_layer_is_scale_free_if_scaling_it_changes_no_output(function, after, is_free):
     model, x, y = spelled(function, after), torch.randn(12, 15), torch.randint(3, (12,))
-    objective, sample = Objective(model, "categorical"), Sample([(x, y)], Ranks(x.device))
+    objective, sample = (
+        Objective(model, "categorical"),
+        Sample([Snapshot.of((x, y))], Ranks(x.device)),
+    )
     found = Laplace(objective, "all", (), sample).scale_free_layers(sample)
     before = model(x)
     for parameter in model[0].parameters():

@@ -1,0 +1,164 @@
+"""Make a fit's parts on its first step, because only a pass shows what the objective uses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch.optim import Optimizer
+
+from lightning_marglik.callback import logs, trainers
+from lightning_marglik.callback.schedule import Schedule
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.curvature.survey import Survey
+from lightning_marglik.errors import TooLargeError
+from lightning_marglik.laplace import Laplace
+from lightning_marglik.objective import Objective
+from lightning_marglik.reading.summands import FoundTerm
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.tuning.decay import Decay
+from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
+from lightning_marglik.tuning.optimizers import trained
+from lightning_marglik.tuning.penalty import Penalty
+from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.start import find_offsets, first_state, require_used, resumed_state
+from lightning_marglik.tuning.state import State
+from lightning_marglik.tuning.update import in_force
+from lightning_marglik.watching.first_step import FirstStep, forward_gives, reading, start_from
+from lightning_marglik.watching.loss_watch import LossWatch
+from lightning_marglik.watching.reservoir import Draw, Reservoir
+from lightning_marglik.watching.sampler import Sampler
+from lightning_marglik.watching.size import counted, require_certain
+
+
+class Parts(NamedTuple):
+    """What watches, measures, decides and applies."""
+
+    sampler: Sampler
+    loss_watch: LossWatch
+    laplace: Laplace
+    hyper_optimizer: HyperOptimizer
+    in_force: Callable[[State, Sequence[Optimizer]], Decay]
+    penalty: Penalty
+
+    @property
+    def state(self) -> State:
+        """The one in force."""
+        return self.penalty.decay.state
+
+
+def assembled(
+    trainer: Any,
+    settings: Settings,
+    saved: dict[str, Any],
+    schedule: Schedule,
+    step: FirstStep,
+    batch: Snapshot,
+) -> Parts:
+    """For a new fit, or from a ``saved`` one. ``batch`` is the step's tape, if it was taped."""
+    objective = step.objective
+    ranks = trainers.ranks(trainer)
+    trainable = trained(objective.parameters, trainer.optimizers)
+    with ranks.together():
+        if batch is not step.batch:
+            objective = reading(objective, batch, trainable, ranks, checks=settings.check_loss)  # type: ignore[arg-type]
+        batch = batch if objective.reader else step.batch
+        if not settings.n_data:
+            batch = counted(batch, trainer.train_dataloader, step.index)
+        first = trainers.sample(trainer, settings, [batch])
+        laplace = Laplace(objective, settings.subset, trainable, first)
+        offsets = saved["run"]["offsets"] if saved else find_offsets(laplace, first, trainable)
+        laplace.subset = [name for name in laplace.subset if name not in offsets]
+        with laplace.open(first, trainable) as curvature:
+            survey = curvature.survey()
+            _require_size(trainer, settings, survey, step.index)
+            require_used(objective.hyperparameters, _differentiated(curvature))
+            reservoir = Reservoir(
+                settings.seed,
+                settings.max_examples,
+                survey.n_data,
+                survey.n_examples,
+                bool(settings.n_data),
+            )
+            growth = reservoir.n_examples / survey.n_examples
+            plan = settings.estimator.prepare(curvature, growth)
+            is_read = bool(objective.reader) and not _is_as_declared(step, survey)
+        if trainers.may_unfreeze(trainer):
+            _require_room_to_unfreeze(settings, laplace, first, growth)
+        if saved:
+            state = resumed_state(settings, laplace, saved)
+            objective.assign(state.values)
+        else:
+            if objective.likelihood and objective.hyperparameters:
+                start_from(objective.likelihood, survey.terms[0][0].target, ranks)
+            state = first_state(settings, laplace, first, survey, trainer.optimizers, offsets)
+    terms = survey.terms[0]
+    loss = replace(state.loss, is_read=is_read)
+    if objective.reader:
+        called = [isinstance(term, FoundTerm) and term.is_called for term in terms]
+        loss = replace(loss, called=called, factor=loss.factor or survey.loss_factor)
+    state = replace(state, loss=loss)
+
+    likelihoods = [term.likelihood for term in terms]
+    compares = settings.check_loss and bool(state.values or not settings.is_fixed)
+    joined = 0 if saved else trainer.global_step + bool(step.recorder)
+    decay_under = partial(in_force, settings, objective.parameters, likelihoods)
+    parts = Parts(
+        Sampler(objective, reservoir),
+        LossWatch(objective, likelihoods, ranks, compares, joined, survey.loss_factor),
+        laplace,
+        HyperOptimizer(objective, state.prior.precision.values, settings),
+        decay_under,
+        Penalty(decay_under(state, trainer.optimizers)),
+    )
+    if step.recorder:
+        reservoir.keep(batch, Draw(trainer.current_epoch, step.index, trainer.train_dataloader))
+    n_examples = reservoir.n_examples
+    schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
+    if settings.chooses_estimator:
+        schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
+    sampling = f"on {n_examples} examples, {schedule.describe()}"
+    leaves_out = bool(objective.reader and objective.reader.has_other_terms)
+    decay = parts.penalty.decay
+    rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
+    return parts
+
+
+def _require_size(trainer: Any, settings: Settings, survey: Survey, index: int) -> None:
+    if not settings.n_data and any(term.n_data is None for term in survey.terms[0]):
+        drawn = survey.n_examples if index == 0 else None
+        size = trainers.training_size(trainer)
+        require_certain(size, trainer.train_dataloader, trainer.world_size, drawn)
+
+
+def _differentiated(curvature: Curvature) -> set[str]:
+    """The hyperparameters that the first batch depends on. A term that it lacks may use any."""
+    is_whole = all(len(term.output) for terms in curvature.survey().terms for term in terms)
+    used = set(curvature.fit_gradient())
+    return used if all(curvature.ranks.gather(is_whole)) else set(curvature.hyperparameters)
+
+
+def _is_as_declared(step: FirstStep, survey: Survey) -> bool:
+    """Whether ``forward`` and the declared likelihood give the step's one term."""
+    declared: Objective = step.objective
+    term, *others = survey.terms[0]
+    plain = forward_gives(term, declared.model, step.batch) if declared.likelihood else None
+    if others or not (plain and declared.likelihood) or plain.target.numel() != term.target.numel():
+        return False
+    value = declared.checked(replace(plain, likelihood=declared.likelihood)).log_likelihood()
+    return bool(value.isclose(term.log_likelihood()))
+
+
+def _require_room_to_unfreeze(
+    settings: Settings, laplace: Laplace, first: Sample, growth: float
+) -> None:
+    floats = [name for name, p in laplace.objective.parameters.items() if p.is_floating_point()]
+    try:
+        with laplace.open(first, floats) as curvature:
+            settings.estimator.prepare(curvature, growth)
+    except TooLargeError as error:
+        raise TooLargeError(
+            f"Once the fine-tuning callback has unfrozen every layer: {error} If some stay frozen, "
+            "leave them out with `subset=`."
+        ) from error

@@ -1,0 +1,58 @@
+"""Tape ``training_step`` outside a fit, where no Trainer runs it."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.isolation import set_until_exit
+from lightning_marglik.errors import SetupError
+from lightning_marglik.objective import Objective
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.interception import intercept
+from lightning_marglik.reading.tape import OWN_STEP, Tape
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.watching.recorder import Recorder
+
+
+class _LossReachedError(Exception):
+    """Ends a step that is about to backpropagate."""
+
+
+def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> list[Tape]:
+    """Run the step once on each batch: in eval mode, on copied weights, and with no logging."""
+    model: Any = objective.model
+    names = [name for name, p in objective.parameters.items() if p.is_floating_point()]
+    takes_index = len(inspect.signature(model.training_step).parameters) > 1
+    tapes = []
+    with guarded(objective, names, Ranks(objective.device)), ExitStack() as stack:
+        for weight in model.parameters():
+            weight.data = weight.data.clone()  # A step may clip them, or update an average.
+        for name in ("log", "log_dict", "print"):
+            intercept(stack, model, name, lambda *_, **__: None)
+        intercept(stack, model, "manual_backward", _stop)
+        if trainer := model._trainer:
+            set_until_exit(stack, trainer, "loggers", [MagicMock()])
+        torch.manual_seed(seed)
+        for index, kept in enumerate(batches):
+            batch = kept.restored(model)
+            recorder = Recorder(model, batch, objective.likelihood)
+            try:
+                with torch.enable_grad(), suppress(_LossReachedError):
+                    model.training_step(*(batch, index)[: 1 + takes_index])
+            except (AttributeError, RuntimeError) as error:
+                raise SetupError(
+                    f"`training_step` failed outside a fit: {error}\n{OWN_STEP}"
+                ) from error
+            if tape := recorder.tape():
+                tapes.append(replace(tape, examples=kept.examples))
+    return tapes
+
+
+def _stop(*_: Any, **__: Any) -> None:
+    raise _LossReachedError
