@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -171,7 +172,7 @@ def summary(suite: list[Trials]) -> str:
     for name, column in columns.items():
         pairs = list(zip(column, columns["grid"], strict=True))
         ratios = [mean(own, "loss") / mean(best, "loss") for own, best in pairs]
-        error = fmean(mean(own, "error") for own in column if "error" in own[0])
+        error = fmean([mean(own, "error") for own in column if "error" in own[0]] or [math.nan])
         lines.append(
             f"{name}: mean error {error:.1f}%; loss {geometric_mean(ratios):.2f} times the grid's, "
             f"and within 5% of it on {sum(r <= 1.05 for r in ratios)} of {len(suite)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_marglik.errors import SetupError
+from lightning_marglik.errors import SetupError, blamed
 from lightning_marglik.reading.tape import OWN_STEP
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
@@ -25,13 +25,14 @@ def output_and_target(model: nn.Module, batch: Any) -> tuple[Any, Any]:
         args, kwargs, target = _split_sequence(batch, parameters)
     else:
         raise SetupError(f"Found no target in a batch of type {type(batch).__name__}. {OWN_STEP}")
-    try:
+    failure = f"{type(network).__name__} failed on the batch's inputs"
+    with blamed(
+        (TypeError, ValueError, RuntimeError),
+        lambda error: SetupError(
+            f"{failure}: {error}\nDoes `training_step` prepare them first? {OWN_STEP}"
+        ),
+    ):
         return network(*args, **kwargs), target
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SetupError(
-            f"{type(network).__name__} failed on the batch's inputs: {error}\n"
-            f"Does `training_step` prepare them first? {OWN_STEP}"
-        ) from error
 
 
 def logits_of(output: Any) -> Tensor:

@@ -15,8 +15,10 @@ from torch import Tensor
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
 from lightning_marglik.curvature.survey import examples_of, is_live
+from lightning_marglik.devices import generator
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.priors import Precision
+from lightning_marglik.ranks import Ranks
 from lightning_marglik.term import Term
 
 FOLDS = 10
@@ -26,10 +28,12 @@ _LEAST_GAIN = 0.1
 _MOST_STEPS = 100
 
 
-def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> tuple[float, float]:
+def cross_validated(
+    curvature: Curvature, precision: Precision, memory: int, sharers: Ranks
+) -> tuple[float, float]:
     """The log likelihood of the data, each example left out with its fold, and its standard error.
 
-    It runs in one process, and holds about ``memory`` bytes.
+    ``curvature`` has all the data, and ``sharers`` divide the folds. It holds ``memory`` bytes.
     """
     outputs = _Outputs(curvature)
     root = Products(curvature, precision, "ggn", memory / 2)
@@ -41,11 +45,12 @@ def cross_validated(curvature: Curvature, precision: Precision, memory: int) -> 
         """How each output changes when its fold is left out, for the first ``folds``."""
         total = zero
         at_once = max(1, memory // bytes_per_fold(curvature))
-        for some in torch.arange(folds, device=split.device).split(at_once):
+        own = torch.arange(folds, device=split.device)[sharers.index :: sharers.size]
+        for some in own.split(at_once) if len(own) else ():
             left_out = split == some[:, None]
             steps = _solve(partial(_without, root, left_out), jacobian.pull(-slopes * left_out))
             total = total + (jacobian.push(steps) * left_out).sum(0)
-        return total
+        return sharers.sum(total)
 
     first, second = splits(outputs.units, curvature.sample.seed)
     change = changes(first, FOLDS)
@@ -69,9 +74,10 @@ def bytes_per_fold(curvature: Curvature) -> int:
 
 def splits(units: Tensor, seed: int) -> Iterator[Tensor]:
     """Two random splits into folds, in which elements with the same unit stay together."""
-    generator = torch.Generator().manual_seed(seed)
+    stream = generator(units.device, seed)
     for _ in range(2):
-        yield (torch.randperm(int(units.max()) + 1, generator=generator) % FOLDS).to(units)[units]
+        order = torch.randperm(int(units.max()) + 1, generator=stream, device=units.device)
+        yield (order % FOLDS)[units]
 
 
 class _Outputs:

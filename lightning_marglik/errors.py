@@ -1,9 +1,12 @@
 """What this package raises. Each message names the cause and the way out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from lightning_marglik.devices import is_out_of_memory
 
 
 class MarglikError(RuntimeError):
@@ -24,6 +27,32 @@ class TooLargeError(MarglikError):
 
 class NonFiniteError(MarglikError):
     """The evidence or its gradient is NaN or infinite. The tuner skips such an update."""
+
+
+class OutOfRoomError(NonFiniteError):
+    """The device ran out of memory. The tuner tries smaller pieces, and then skips the update."""
+
+
+@contextmanager
+def blamed(kinds: Any, explain: Callable[[Exception], MarglikError]) -> Iterator[None]:
+    """Give errors of these ``kinds`` an explanation. Running out of memory is never one of them."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, MarglikError) or is_out_of_memory(error):
+            raise
+        raise explain(error) from error
+
+
+@contextmanager
+def room_failures() -> Iterator[None]:
+    """Turn each device's way of running out of memory into one error."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MarglikError) or not is_out_of_memory(error):
+            raise
+        raise OutOfRoomError(str(error)) from error
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from lightning_marglik.devices import widest_float
 from lightning_marglik.errors import SetupError
 
 
@@ -113,8 +114,3 @@ def declared(*modules: nn.Module) -> dict[str, Hyperparameter]:
 def clean_name(name: str) -> str:
     """An attribute path as the user wrote it, without the step that ``torch.compile`` adds."""
     return name.replace("._orig_mod", "").removeprefix("_orig_mod.")
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """float64, except on Apple's GPUs, which lack it."""
-    return torch.float32 if device.type == "mps" else torch.float64

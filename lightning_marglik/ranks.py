@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_marglik.errors import MarglikError, NonFiniteError
+from lightning_marglik.errors import MarglikError, NonFiniteError, OutOfRoomError
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-_WELL, _NON_FINITE, _FAILED = range(3)
+# The states that a rank may vote, from well to worst, by what the others then raise.
+_STATES = (type(None), NonFiniteError, OutOfRoomError, MarglikError)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Ranks:
         """The first rank's ``decision``, so that rounding cannot send ranks different ways."""
         return self.gather(decision)[0]
 
+    def first_ranks(self, tensor: Tensor) -> Tensor:
+        """The first rank's ``tensor``. Unlike devices draw differently from one seed."""
+        return self.sum(torch.zeros_like(tensor) if self.index else tensor)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Run a block that every rank leaves in the same way: all raise, or none does."""
@@ -76,21 +81,15 @@ class Ranks:
 
     def _check(self, failure: Exception | None = None) -> None:
         """Vote, and raise if another rank is worse off than this one."""
-        state = (
-            _WELL
-            if failure is None
-            else _NON_FINITE
-            if isinstance(failure, NonFiniteError)
-            else _FAILED
-        )
-        if (verdict := self._vote(state)) == _WELL:
+        kind = type(failure)
+        state = _STATES.index(kind if kind in _STATES else MarglikError)
+        if not (verdict := self._vote(state)):
             return
         reports: list[Any] = [None] * self.size
         dist.all_gather_object(reports, (state, repr(failure)))
         if verdict > state:
-            kind = NonFiniteError if verdict == _NON_FINITE else MarglikError
-            error = kind(f"Another rank failed: {max(reports)[1]}")
-            error.has_voted = True  # type: ignore[attr-defined]
+            error: Any = _STATES[verdict](f"Another rank failed: {max(reports)[1]}")  # type: ignore[call-arg]
+            error.has_voted = True
             raise error from failure
 
     def _vote(self, state: int) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_marglik.devices import wait_for
 from lightning_marglik.trees import Tree, is_container
 
 
@@ -29,10 +31,14 @@ class Snapshot:
 
     @classmethod
     def of(cls, batch: Any, *, copy: bool = True) -> "Snapshot":
-        """Of a batch as the model takes it. Each tensor will go back to where it was."""
+        """Of a batch as the model takes it. Each tensor will go back to where it was.
+
+        The copies do not hold the step up, and :meth:`restored` waits for them.
+        """
         tree = Tree.of(batch)
         on_host = [tensor.is_cpu for tensor in tree.tensors]
-        return cls(tree.map(lambda t: t.detach().to("cpu", copy=copy)), examples_in(tree), on_host)
+        copies = tree.map(lambda t: t.detach().to("cpu", non_blocking=True, copy=copy))
+        return cls(copies, examples_in(tree), on_host)
 
     @classmethod
     def around(cls, batch: Any) -> "Snapshot":
@@ -58,6 +64,7 @@ class Snapshot:
         """A copy of the batch, which the model may change, on its device and in its precision."""
         weight = next(model.parameters())
         on_host = iter(self.on_host)
+        wait_for(weight.device)
 
         def copy(tensor: Tensor) -> Tensor:
             device = torch.device("cpu") if next(on_host) else weight.device
@@ -65,6 +72,23 @@ class Snapshot:
             return tensor.detach().to(device, dtype, copy=True)
 
         return self.tree.map(copy).build()
+
+    def pieces(self, count: int) -> list["Snapshot"]:
+        """The same examples in up to ``count`` batches. Flattened tokens go with theirs."""
+        if not self.examples or count == 1:
+            return [self]
+        examples = self.examples
+
+        def part(rows: Tensor, tensor: Tensor) -> Tensor:
+            each, rest = divmod(len(tensor), examples) if tensor.ndim else (0, 1)
+            return tensor if rest else tensor[rows[0] * each : (rows[-1] + 1) * each]
+
+        kept = torch.arange(self.counted or 0).tensor_split(count)
+        return [
+            replace(self, tree=self.tree.map(partial(part, rows)), examples=len(rows), real=None)
+            for rows in kept
+            if len(rows)
+        ]
 
     def cut(self, real: int) -> "Snapshot":
         """The same batch, of which only the first ``real`` examples count."""

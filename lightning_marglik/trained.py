@@ -21,6 +21,7 @@ from lightning_marglik.priors import Grouping, Patterns, Prior, group_labels, la
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.route import Route
 from lightning_marglik.reading.tape import Tape
+from lightning_marglik.sharing import shared
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
@@ -79,7 +80,7 @@ def log_evidence(
     labels = group_labels(names, prior or ("layerwise" if by_layer else "scalar"))
     with laplace.open(sample, names) as curvature:
         gaussian = Prior.over(labels, objective.device).at(prior_precision, curvature.weights)
-        return assess(laplace, curvature, gaussian, estimator, cross_validate)
+        return assess(laplace, curvature, gaussian, estimator, cross_validate, sample)
 
 
 def assess(
@@ -88,8 +89,9 @@ def assess(
     prior: Prior,
     estimator: LogDetEstimator | None,
     cross_validate: bool | None,
+    whole: Sample,
 ) -> Evidence:
-    """A trained model's evidence.
+    """A trained model's evidence. ``whole`` has the batches of which ranks may each take a part.
 
     With no word on ``estimator`` or ``cross_validate``, it is cross-validated if it can be.
     """
@@ -97,9 +99,13 @@ def assess(
     evidence = laplace.measure(curvature, prior, chosen).evidence
     if cross_validate or (cross_validate is None and estimator is None):
         # A ValueError is a likelihood's answer to outputs that have left its domain.
-        with nullcontext() if cross_validate else suppress(MarglikError, ValueError):
+        optional = nullcontext() if cross_validate else suppress(MarglikError, ValueError)
+        ranks = curvature.ranks
+        with optional, ranks.together():
+            if ranks.size > 1:
+                curvature = Curvature(curvature.objective, curvature.weights, whole)
             chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False`")
-            value, stderr = cross_validated(curvature, prior.precision, chosen.max_memory)
+            value, stderr = cross_validated(curvature, prior.precision, chosen.max_memory, ranks)
             return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
     return evidence
 
@@ -111,15 +117,16 @@ class Tuned:
     laplace: Laplace
     curvature: Curvature
     prior: Prior
+    whole: Sample
     first_batch: Snapshot
 
     def route(self) -> Route | None:
         """From an input to the likelihood's output, unless ``forward`` is that."""
         objective = self.laplace.objective
-        tape = self.curvature.sample.batches[0]
+        tape = self.whole.batches[0]
         if not (objective.reader and isinstance(tape, Tape)):
             return None
-        if forward_gives(self.curvature.passes.first()[0], objective.model, self.first_batch):
+        if forward_gives(self.whole.run(objective, 0)[0], objective.model, self.first_batch):
             return None
         return objective.reader.route(objective.model, tape)
 
@@ -131,8 +138,12 @@ def at_tuned_values(
     settings: Settings,
     saved: dict[str, Any],
     subset: Patterns | None,
+    request: str,
 ) -> Iterator[Tuned]:
-    """Open the curvature over all of ``loader``, with the prior in a tuner's ``saved`` state."""
+    """Open the curvature over all of ``loader``, with the prior in a tuner's ``saved`` state.
+
+    Ranks that make the same ``request`` share the work.
+    """
     if not saved:
         raise SetupError(
             "The tuner has not been fitted in this process. Run `trainer.fit`, or give it its "
@@ -160,10 +171,13 @@ def at_tuned_values(
             "Pass each training example once, or use `log_evidence` for other data."
         )
     n_data = state.n_data if settings.n_data else max(size, state.n_data)
-    sample = Sample(batches, Ranks(objective.device), n_data, settings.seed)
+    whole = Sample(batches, Ranks(objective.device), n_data, settings.seed)
+    sample = shared(whole, model, loader, f"{request} {subset} {state.hyperparameters()}")
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     with laplace.open(sample, state.covered) as curvature:
-        yield Tuned(laplace, curvature, _by_layer(state.prior, list(curvature.weights)), given[0])
+        yield Tuned(
+            laplace, curvature, _by_layer(state.prior, list(curvature.weights)), whole, given[0]
+        )
 
 
 def _has_only_its_step(objective: Objective) -> bool:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_marglik"
 LAYERS = [
     {"callback", "__init__", "plotting"},
-    {"trained", "posterior", "selection", "cross_validation"},
+    {"trained", "sharing", "posterior", "selection", "cross_validation"},
     {"watching"},
     {"tuning"},
     {"laplace", "residuals", "evidence"},
@@ -24,6 +24,7 @@ LAYERS = [
         "batches",
         "snapshots",
         "trees",
+        "devices",
         "likelihoods",
         "priors",
         "ranks",

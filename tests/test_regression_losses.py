@@ -22,6 +22,7 @@ from lightning_marglik.likelihoods import (
 )
 from tests.modules import Plain, loader, mlp, sgd, tuned
 
+ESTIMATORS = [Exact(), KFAC(), Diagonal(), SLQ(), Chebyshev(probes=40)]
 GRID = torch.linspace(-400, 400, 800_001, dtype=torch.float64)
 # name: (the likelihood, every target that matters, the width of each)
 CASES = {
@@ -50,7 +51,7 @@ def test_it_is_normalised_and_its_curvature_is_its_fisher_information(case):
         assert variance == approx((p @ (y - 2).square()).item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("estimator", [Exact(), KFAC(), Diagonal(), SLQ(), Chebyshev()], ids=str)
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 @pytest.mark.parametrize("kind", [Laplace, Huber, StudentT])
 def test_the_gradient_in_the_scale_is_the_finite_difference(kind, estimator, float64):
     model, batches = mlp(outputs=2), [(torch.randn(20, 4), torch.randn(20, 2))]
@@ -77,8 +78,9 @@ def test_heteroscedastic_is_a_normal_and_its_curvature_is_its_fisher_information
     torch.testing.assert_close(slopes, -scores)
 
 
-@pytest.mark.parametrize("estimator", [Exact(), KFAC(), Diagonal(), SLQ(), Chebyshev()], ids=str)
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 def test_a_predicted_noise_is_recovered_with_every_estimator(estimator):
+    estimator = Chebyshev(probes=2) if isinstance(estimator, Chebyshev) else estimator
     x = torch.randn(1000, 4)
     data = DataLoader(TensorDataset(x, x[:, 0] + (x[:, 1] / 2).exp() * torch.randn(1000)), 250)
 

@@ -15,7 +15,8 @@ from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
-from lightning_marglik.reading.summands import FoundTerm
+from lightning_marglik.reading.parts import FoundTerm
+from lightning_marglik.reading.tape import Tape
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
@@ -55,18 +56,19 @@ def assembled(
     schedule: Schedule,
     step: FirstStep,
     batch: Snapshot,
+    pieces: int,
 ) -> Parts:
     """For a new fit, or from a ``saved`` one. ``batch`` is the step's tape, if it was taped."""
     objective = step.objective
     ranks = trainers.ranks(trainer)
     trainable = trained(objective.parameters, trainer.optimizers)
     with ranks.together():
-        if batch is not step.batch:
-            objective = reading(objective, batch, trainable, ranks, checks=settings.check_loss)  # type: ignore[arg-type]
+        if isinstance(tape := batch.pieces(pieces)[0], Tape):
+            objective = reading(objective, tape, trainable, ranks, checks=settings.check_loss)
         batch = batch if objective.reader else step.batch
         if not settings.n_data:
             batch = counted(batch, trainer.train_dataloader, step.index)
-        first = trainers.sample(trainer, settings, [batch])
+        first = trainers.sample(trainer, settings, [batch], pieces)
         laplace = Laplace(objective, settings.subset, trainable, first)
         offsets = saved["run"]["offsets"] if saved else find_offsets(laplace, first, trainable)
         laplace.subset = [name for name in laplace.subset if name not in offsets]
@@ -84,6 +86,10 @@ def assembled(
             growth = reservoir.n_examples / survey.n_examples
             plan = settings.estimator.prepare(curvature, growth)
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
+        factor = survey.loss_factor
+        if pieces > 1:  # A piece has another sum. The whole fits, with the graph of one weight.
+            with laplace.open(trainers.sample(trainer, settings, [batch]), survey.used[-1:]) as one:
+                factor = one.survey().loss_factor
         if trainers.may_unfreeze(trainer):
             _require_room_to_unfreeze(settings, laplace, first, growth)
         if saved:
@@ -97,7 +103,7 @@ def assembled(
     loss = replace(state.loss, is_read=is_read)
     if objective.reader:
         called = [isinstance(term, FoundTerm) and term.is_called for term in terms]
-        loss = replace(loss, called=called, factor=loss.factor or survey.loss_factor)
+        loss = replace(loss, called=called, factor=loss.factor or factor)
     state = replace(state, loss=loss)
 
     likelihoods = [term.likelihood for term in terms]
@@ -106,7 +112,7 @@ def assembled(
     decay_under = partial(in_force, settings, objective.parameters, likelihoods)
     parts = Parts(
         Sampler(objective, reservoir),
-        LossWatch(objective, likelihoods, ranks, compares, joined, survey.loss_factor),
+        LossWatch(objective, likelihoods, ranks, compares, joined, factor),
         laplace,
         HyperOptimizer(objective, state.prior.precision.values, settings),
         decay_under,

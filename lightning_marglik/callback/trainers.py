@@ -50,16 +50,22 @@ def ranks(trainer: Any) -> Ranks:
     return Ranks(trainer.strategy.root_device, trainer.global_rank, trainer.world_size)
 
 
+def is_spawned(trainer: Any) -> bool:
+    """Whether this process was started for the fit, and has a copy of the user's tuner."""
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
 def may_unfreeze(trainer: Any) -> bool:
     """Whether a callback is there to unfreeze layers later."""
     return any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks)
 
 
-def sample(trainer: Any, settings: Settings, batches: list[Snapshot]) -> Sample:
+def sample(trainer: Any, settings: Settings, batches: list[Snapshot], pieces: int = 1) -> Sample:
     """The seed follows from the step, so a resumed run draws what the whole run would have."""
     seed = random.Random(f"{settings.seed} {trainer.global_step}").getrandbits(31)
     size = settings.n_data or training_size(trainer)  # Loaders may be reloaded.
-    return Sample(batches, ranks(trainer), None if isinstance(size, str) else int(size), seed)
+    parts = [part for batch in batches for part in batch.pieces(pieces)]
+    return Sample(parts, ranks(trainer), None if isinstance(size, str) else int(size), seed)
 
 
 def follow_checkpoint_editors(trainer: Any, tuner: Any) -> None:

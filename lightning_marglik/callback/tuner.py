@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from torch.optim import Optimizer
 
 from lightning_marglik.callback import logs, trainers
 from lightning_marglik.callback.assembly import Parts, assembled
+from lightning_marglik.callback.mailbox import Mailbox
 from lightning_marglik.callback.namespaces import Callback
+from lightning_marglik.callback.room import Room
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature
+from lightning_marglik.devices import moved
 from lightning_marglik.errors import NonFiniteError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
@@ -25,7 +29,7 @@ from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
 from lightning_marglik.residuals import measure_residuals
-from lightning_marglik.trained import assess, at_tuned_values
+from lightning_marglik.trained import Tuned, assess, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.report import Report, report_on
@@ -68,12 +72,6 @@ class MarginalLikelihoodTuner(Callback):
         check_loss: ``False`` skips the check that the training loss is a declared likelihood's.
         temperature: Divides the log likelihood. Above 1 the data count less, and decay is stronger.
         seed: For the tuner's own randomness. It never draws from the global streams.
-
-    Attributes:
-        hyperparameters: The present values by name, on the CPU.
-        history: A dict for each update: ``epoch``, ``step``, ``log_evidence`` per example, the
-            fields of its :class:`Evidence`, how much of its precision training ``felt``, and the
-            ``hyperparameters`` and ``weight_decay`` that it led to.
 
     Example:
         >>> import lightning as L
@@ -138,12 +136,32 @@ class MarginalLikelihoodTuner(Callback):
             temperature=temperature,
             seed=seed,
         )
-        self.history: list[dict[str, Any]] = []
-        self.hyperparameters: dict[str, Tensor] = {}
+        self._history: list[dict[str, Any]] = []
+        self._mailbox = Mailbox()
         self._skipped = 0
         self._saved: dict[str, Any] = {}
+        self._device: torch.device | None = None  # That trained.
         self._first: FirstStep | None = None
         self._parts: Parts | None = None
+
+    @property
+    def hyperparameters(self) -> dict[str, Tensor]:
+        """The present values by name, on the CPU."""
+        self._collect()
+        if not self._parts:
+            return dict(self._saved.get("hyperparameters", {}))
+        return self._parts.state.hyperparameters()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A dict for each update.
+
+        It has ``epoch``, ``step``, ``log_evidence`` per example, the fields of its
+        :class:`Evidence`, how much of its precision training ``felt``, and the ``hyperparameters``
+        and ``weight_decay`` that it led to.
+        """
+        self._collect()
+        return self._history
 
     @property
     def weight_decay(self) -> dict[str, float]:
@@ -154,6 +172,7 @@ class MarginalLikelihoodTuner(Callback):
         optimizer's units is listed beside its own, under ``/penalty``, as an L2 coefficient.
         Where a group's weights differ, the value is that of those whose decay has changed most.
         """
+        self._collect()
         if not self._parts:
             return dict(self._saved.get("weight_decay", {}))
         return {key: change.now for key, change in self._parts.penalty.decay.by_group().items()}
@@ -193,8 +212,9 @@ class MarginalLikelihoodTuner(Callback):
                 ranks best. It costs about 300 epochs. By default only with the default
                 estimator, and only where it can be done.
         """
-        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as tuned:
-            return assess(tuned.laplace, tuned.curvature, tuned.prior, estimator, cross_validate)
+        with self._tuned(model, loader, subset, f"evidence {estimator} {cross_validate}") as tuned:
+            laplace, curvature = tuned.laplace, tuned.curvature
+            return assess(laplace, curvature, tuned.prior, estimator, cross_validate, tuned.whole)
 
     @torch.inference_mode(False)
     def posterior(
@@ -215,7 +235,8 @@ class MarginalLikelihoodTuner(Callback):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
         frozen = copy_of(model)
-        with at_tuned_values(model, loader, self.settings, self.state_dict(), subset) as tuned:
+        with self._tuned(model, loader, subset, f"posterior {estimator}") as tuned:
+            frozen.to(tuned.curvature.ranks.device)
             precision = tuned.prior.precision
             return Posterior.fit(tuned.curvature, precision, estimator, frozen, tuned.route())
 
@@ -226,6 +247,8 @@ class MarginalLikelihoodTuner(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         trainers.follow_checkpoint_editors(trainer, self)
         self.load_state_dict(self.state_dict() if trainer.global_step else {})
+        self._device = trainer.strategy.root_device
+        self._room = Room()
         self._schedule = Schedule(trainer, self.settings, self._saved.get("schedule"))
         if problem := self._schedule.problem():
             rank_zero_warn(f"MarginalLikelihoodTuner may not affect this run: {problem}.")
@@ -304,6 +327,8 @@ class MarginalLikelihoodTuner(Callback):
         if parts := self._parts:
             parts.laplace.objective.assign(parts.state.values)  # Weight averaging covers buffers.
             rank_zero_info(str(self.report()))
+            if trainers.is_spawned(trainer) and trainer.local_rank == 0:
+                self._mailbox.post({"state": self.state_dict(), "device": self._device})
             if not (self.history or self._schedule.problem()):
                 rank_zero_warn(
                     "MarginalLikelihoodTuner made no update: training stopped before one worked. "
@@ -315,6 +340,7 @@ class MarginalLikelihoodTuner(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only, so that checkpoints load with ``weights_only=True``."""
+        self._collect()
         if not self._parts:
             return self._saved
         decay = self._parts.penalty.decay
@@ -331,16 +357,34 @@ class MarginalLikelihoodTuner(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the history and the values now, and the rest when training resumes."""
+        self._mailbox.take()
         self._saved = upgraded(state_dict)
         self._parts = None
-        self.history = list(self._saved.get("history", []))
-        self.hyperparameters = dict(self._saved.get("hyperparameters", {}))
+        self._history = list(self._saved.get("history", []))
         self._skipped = self._saved.get("skipped", 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the results and the saved state, and no hold on the Trainer."""
-        unheld = {"_saved": self.state_dict(), "_first": None, "_parts": None, "_schedule": None}
-        return vars(self) | unheld
+        self._saved = self.state_dict()  # Its tensors must live until spawned processes have them.
+        return vars(self) | {"_first": None, "_parts": None, "_schedule": None}
+
+    def _collect(self) -> None:
+        """Take over the results of a fit that ran in spawned processes."""
+        if message := self._mailbox.take():
+            self.load_state_dict(message["state"])
+            self._device = message["device"]
+
+    @contextmanager
+    def _tuned(
+        self, model: nn.Module, loader: Iterable[Any], subset: Patterns | None, request: str
+    ) -> Iterator[Tuned]:
+        """The model's curvature at the tuned values, on the device that trained."""
+        saved = self.state_dict()
+        with (
+            moved(model, self._device),
+            at_tuned_values(model, loader, self.settings, saved, subset, request) as tuned,
+        ):
+            yield tuned
 
     def _start(self, trainer: Any) -> None:
         """Make the parts, as soon as the first step has shown what they need."""
@@ -348,9 +392,8 @@ class MarginalLikelihoodTuner(Callback):
             return
         with first.taken() as batch, self._skipping("a batch at start-up"):
             if batch:
-                parts = assembled(trainer, self.settings, self._saved, self._schedule, first, batch)
-                self._parts = parts
-                self.hyperparameters = parts.state.hyperparameters()
+                arguments = trainer, self.settings, self._saved, self._schedule, first, batch
+                self._parts = parts = self._room.fit(partial(assembled, *arguments))
                 if first.recorder and not self.settings.is_fixed:
                     parts.penalty.join_step()
 
@@ -362,32 +405,13 @@ class MarginalLikelihoodTuner(Callback):
     @torch.inference_mode(False)
     def _update(self, trainer: Any, parts: Parts) -> None:
         """Measure, decide, and adopt the decision. A failure before that changes nothing."""
-        settings = self.settings
         step = trainer.global_step
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"):
-                with self._sampled(trainer, parts) as curvature:
-                    decay = parts.penalty.decay
-                    prior = decay.state.prior
-                    residuals = None
-                    measurement = parts.laplace.measure(curvature, prior, settings.estimator)
-                    if not settings.is_fixed:
-                        residuals = measure_residuals(curvature, prior, decay.state.scale_free)
-                    divisors = decay.measure_divisors(curvature.ranks)
-                    state, reasons = update(
-                        decay,
-                        measurement,
-                        residuals,
-                        divisors,
-                        step,
-                        settings,
-                        parts.hyper_optimizer,
-                    )
-                loss = parts.loss_watch.after_sample(state, measurement.survey.loss_factor)
+                evidence, state, reasons = self._room.fit(partial(self._decide, trainer, parts))
                 parts.laplace.objective.assign(state.values)
-                self._adopt(trainer, parts, replace(state, loss=loss))
-                evidence = measurement.evidence
+                self._adopt(trainer, parts, state)
                 decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
                 self.history.append(record | reasons | {"weight_decay": decays})
@@ -395,26 +419,52 @@ class MarginalLikelihoodTuner(Callback):
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
             parts.sampler.reservoir.clear()
 
+    def _decide(
+        self, trainer: Any, parts: Parts, pieces: int
+    ) -> tuple[Evidence, State, dict[str, Any]]:
+        """The evidence, the state that follows from it, and the reasons."""
+        settings = self.settings
+        with self._sampled(trainer, parts, pieces) as curvature:
+            decay = parts.penalty.decay
+            prior = decay.state.prior
+            residuals = None
+            measurement = parts.laplace.measure(curvature, prior, settings.estimator)
+            if not settings.is_fixed:
+                residuals = measure_residuals(curvature, prior, decay.state.scale_free)
+            divisors = decay.measure_divisors(curvature.ranks)
+            step = trainer.global_step
+            state, reasons = update(
+                decay, measurement, residuals, divisors, step, settings, parts.hyper_optimizer
+            )
+        if pieces == 1:
+            loss = parts.loss_watch.after_sample(state, measurement.survey.loss_factor)
+            state = replace(state, loss=loss)
+        return measurement.evidence, state, reasons
+
     @torch.inference_mode(False)
     def _measure(self, trainer: Any, parts: Parts) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
-        with self._skipping("an estimate"), self._sampled(trainer, parts) as curvature:
-            found = parts.laplace.measure(curvature, parts.state.prior, self.settings.estimator)
-            logs.log(trainer, found.evidence, self.hyperparameters, self.weight_decay)
+
+        def measure(pieces: int) -> Evidence:
+            with self._sampled(trainer, parts, pieces) as curvature:
+                prior = parts.state.prior
+                return parts.laplace.measure(curvature, prior, self.settings.estimator).evidence
+
+        with self._skipping("an estimate"):
+            logs.log(trainer, self._room.fit(measure), self.hyperparameters, self.weight_decay)
 
     def _adopt(self, trainer: Any, parts: Parts, state: State) -> None:
         parts.penalty.decay = parts.in_force(state, trainer.optimizers)
-        self.hyperparameters = parts.state.hyperparameters()
 
     def _note_loss(self, trainer: Any, parts: Parts, loss: LossScale) -> None:
         if loss != parts.state.loss:
             self._adopt(trainer, parts, replace(parts.state, loss=loss))
 
     @contextmanager
-    def _sampled(self, trainer: Any, parts: Parts) -> Iterator[Curvature]:
+    def _sampled(self, trainer: Any, parts: Parts, pieces: int) -> Iterator[Curvature]:
         """The curvature of the reservoir's batches."""
         self._adopt(trainer, parts, parts.state)  # The user's own decay may have moved.
-        sample = trainers.sample(trainer, self.settings, parts.sampler.reservoir.batches())
+        sample = trainers.sample(trainer, self.settings, parts.sampler.reservoir.batches(), pieces)
         trainable = trained(parts.laplace.objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
             sample = replace(sample, memory=parts.state.estimator_memory, tick=tick)

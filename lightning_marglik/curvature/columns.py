@@ -62,7 +62,7 @@ class Column:
 
     def gradients(self, name: str) -> Tensor:
         """Each example's gradient for one weight, as ``(examples, *weight.shape)``."""
-        return torch.cat(list(self._chunks(name)))
+        return torch.cat(list(self.chunks(name)))
 
     def joined(self, names: Iterable[str]) -> Tensor:
         """Each example's gradient for these weights as one row, with zeros for unused weights."""
@@ -81,14 +81,15 @@ class Column:
             return site.to_weight(_lookup_squares(site, self.delta(site)))[0]
         if site and isinstance(site.rule, Product):
             return site.to_weight(_product_squares(site, site.rule, self.delta(site)))[0]
-        return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self._chunks(name)))
+        return functools.reduce(torch.add, ((chunk * chunk).sum(0) for chunk in self.chunks(name)))
 
     def outer_product(self, name: str) -> tuple[Tensor, Tensor] | None:
         """``(a, δ)`` if each example's gradient is ``δₙ aₙᵀ``, or its transpose, as in a Linear."""
         site = plain_linear(self._sites[name])
         return (site.inputs().flatten(1), self.delta(site).flatten(1)) if site else None
 
-    def _chunks(self, name: str) -> Iterator[Tensor]:
+    def chunks(self, name: str) -> Iterator[Tensor]:
+        """:meth:`gradients`, a few examples at a time."""
         sites = self._sites[name]
         if sites is None:
             self._without_rule = self._without_rule or self._one_by_one()
@@ -108,7 +109,7 @@ class Column:
     def _one_by_one(self) -> dict[str, Tensor]:
         """Gradients of the weights without a rule, by one backward pass per example."""
         weights = {name: self._weights[name] for name, uses in self._sites.items() if uses is None}
-        masks = torch.eye(len(self._output)).to(self._output)
+        masks = torch.eye(len(self._output), dtype=self._output.dtype, device=self._output.device)
         per_example = [
             torch.autograd.grad(
                 self._output,

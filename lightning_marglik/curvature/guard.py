@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_marglik.curvature.isolation import detached_wide, isolate, set_until_exit
+from lightning_marglik.devices import random_states, set_random_states
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 
@@ -27,7 +29,7 @@ def guarded(
     model = objective.model
     device = objective.device
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.callback(set_random_states, device, random_states(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         _use_plain_kernels(stack, model, device)
@@ -72,15 +74,19 @@ def _use_plain_kernels(stack: ExitStack, model: nn.Module, device: torch.device)
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """TF32 keeps ten bits, which is too few for Lanczos and for telling examples apart."""
-    matmul = torch.backends.cuda.matmul
-    cudnn = torch.backends.cudnn
+    backends = torch.backends
+    # Torch has two sets of switches. It refuses to read the older once they disagree, as they do if
+    # the user has set the newer. Models read them too, so both are set wherever both can be read.
+    newer: list[Any] = [getattr(backends.cudnn, name, None) for name in ("conv", "rnn")]
+    newer = [*newer, backends.cuda.matmul, backends.mkldnn.matmul] if all(newer) else []  # type: ignore[attr-defined]
     with ExitStack() as stack:
-        # From torch 2.9, reading the older switches fails once the newer ones have been set.
-        if convolution := getattr(cudnn, "conv", None):
-            set_until_exit(stack, matmul, "fp32_precision", "ieee")
-            set_until_exit(stack, convolution, "fp32_precision", "ieee")
-        else:
+        for switch in newer:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        with suppress(RuntimeError):
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")
-            set_until_exit(stack, cudnn, "allow_tf32", False)
+        with suppress(RuntimeError):
+            set_until_exit(stack, backends.cudnn, "allow_tf32", False)
+        for switch in newer:
+            switch.fp32_precision = "ieee"
         yield

@@ -8,7 +8,8 @@ from torch import Tensor
 from lightning_marglik.curvature.autograd.second_pass import quick_tangents
 from lightning_marglik.curvature.autograd.sites import Site, SiteFinder
 from lightning_marglik.curvature.columns import Column, Visitors
-from lightning_marglik.errors import SetupError
+from lightning_marglik.devices import normal_like
+from lightning_marglik.errors import SetupError, blamed
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap
 from lightning_marglik.term import Term
@@ -79,15 +80,13 @@ class Root:
 
     def check_push(self) -> None:
         """Refuse a network whose second derivative silently leaves something out."""
-        coefficients = torch.randn(self.shape, generator=torch.Generator().manual_seed(0))
-        coefficients = coefficients.to(self.term.output)
+        coefficients = normal_like(self.shape, self.term.output, seed=0)
         pulled = self.pull(coefficients)
         expected = torch.stack([part.square().sum() for part in pulled]).sum()
         advice = "Use `KFAC()`, `Diagonal()` or `Exact()`, which need one derivative only."
-        try:
+        lack = "The network has no second derivative"
+        with blamed(RuntimeError, lambda error: SetupError(f"{lack}: {error}\n{advice}")):
             actual = (self.push(pulled) * coefficients).sum()
-        except RuntimeError as error:
-            raise SetupError(f"The network has no second derivative: {error}\n{advice}") from error
         if (actual - expected).abs() > 1e-2 * expected:
             raise SetupError(
                 "The network's second derivative is incomplete, as with a `once_differentiable` "

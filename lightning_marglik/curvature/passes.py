@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature.autograd.graph import Graph, storages, version_of
 from lightning_marglik.curvature.survey import Survey, Surveyor
+from lightning_marglik.devices import seed_streams
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import layer_of
 from lightning_marglik.ranks import Ranks
@@ -39,11 +40,7 @@ class Sample:
 
     def run(self, objective: Objective, index: int) -> list[Term]:
         """Run the model on one batch. It gives the same outputs every time."""
-        device = objective.device
-        seed = self.seed + index * self.ranks.size + self.ranks.index
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
+        seed_streams(objective.device, self.seed + index * self.ranks.size + self.ranks.index)
         with torch.enable_grad():
             return objective.terms(self.batches[index])
 

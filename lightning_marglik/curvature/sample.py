@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.linearization import PER_OUTPUT, Linearization, Root
 from lightning_marglik.curvature.passes import Passes, Sample
 from lightning_marglik.curvature.survey import Survey, is_live
+from lightning_marglik.devices import generator
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective
 from lightning_marglik.term import Term
@@ -118,8 +120,10 @@ class Curvature:
 
     def _sign_stream(self) -> Callable[[Term], Tensor]:
         """Random signs for the sampled Fisher: this rank's own, and the same for any batch size."""
-        generator = torch.Generator().manual_seed(self.sample.seed + 7919 * (self.ranks.index + 1))
-        return lambda t: torch.randint(2, t.output.shape, generator=generator).to(t.output) * 2 - 1
+        device = self.objective.device
+        stream = generator(device, self.sample.seed + 7919 * (self.ranks.index + 1))
+        draw = partial(torch.randint, 2, generator=stream, device=device)
+        return lambda term: draw(term.output.shape).to(term.output) * 2 - 1
 
     def total(self, parts: Iterable[Mapping[K, Tensor]]) -> dict[K, Tensor]:
         """Sum dicts of tensors, one for each batch, over the batches and the ranks."""

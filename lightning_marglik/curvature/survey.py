@@ -11,7 +11,7 @@ from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.hyperparameters import declared
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.reading.summands import FoundTerm
+from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.term import Term, joined
 
 
@@ -100,7 +100,9 @@ class Surveyor:
         examples, counts, masses, fits, factors = torch.stack(sums).sum(0).T
         pairs = zip(max(all_sizes, key=len), examples, strict=True)
         sets = [int(size or n_data or seen) for size, seen in pairs]
-        n_observations = (torch.tensor(sets) * counts / examples.clamp(min=1)).max()
+        observations = torch.tensor(sets) * counts / examples.clamp(min=1)
+        # A step's further terms are weighed against its leading one, however wide they are.
+        n_observations = observations[0] if self._objective.reader else observations.max()
         scales = torch.where(masses > 0, n_observations / masses, 0) / self._objective.temperature
         if n_observations == 0:
             raise NonFiniteError("The sampled batches hold no observation.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature.products import Products
+from lightning_marglik.devices import normal_like
 from lightning_marglik.estimators.base import require_finite
 from lightning_marglik.estimators.lanczos import Krylov
 from lightning_marglik.estimators.probing import ProbingEstimator, Quadrature, require_positive
@@ -56,8 +57,9 @@ class Chebyshev(ProbingEstimator):
 
 def _largest_eigenvalue(products: Products) -> float:
     """A safe bound: the polynomial explodes just past the end of its interval."""
-    generator = torch.Generator().manual_seed(products.curvature.sample.seed + 1)
-    krylov = Krylov(products, torch.randn(1, products.size, generator=generator).to(products.like))
+    curvature = products.curvature
+    start = normal_like((1, products.size), products.like, curvature.sample.seed + 1)
+    krylov = Krylov(products, curvature.ranks.first_ranks(start))
     while krylov.steps < 16 and not krylov.is_exhausted:
         krylov.step()
     return 1.05 * krylov.gauss()[0][-1].item() + krylov.residual_norm() + 1e-6

@@ -5,10 +5,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from lightning_marglik.curvature import Linearization
+from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.curvature.autograd.rules import Product
 from lightning_marglik.curvature.autograd.sites import plain_linear
-from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to
+from lightning_marglik.estimators.base import AdditiveEstimator, Plan, Statistics, add_to
+from lightning_marglik.estimators.checks import require_right_gradients
 from lightning_marglik.priors import Precision
 
 
@@ -30,6 +31,10 @@ class Diagonal(AdditiveEstimator):
 
     needs_only_ratio = True
     errs_high = True
+
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        require_right_gradients(curvature)
+        return Plan(self)
 
     def statistics(self, batch: Linearization) -> Statistics:
         diagonals: Statistics = {}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.curvature.autograd.sites import plain_linear
+from lightning_marglik.devices import widest_float
 from lightning_marglik.estimators.base import (
     LogDet,
     LogDetEstimator,
@@ -14,9 +15,9 @@ from lightning_marglik.estimators.base import (
     Statistics,
     inner,
 )
+from lightning_marglik.estimators.checks import require_right_gradients
 from lightning_marglik.estimators.hessian import Hessian
 from lightning_marglik.estimators.weight_space import WeightSpace, log_det_and_inverse
-from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
 
 _ALTERNATIVES = '`SLQ()`, `KFAC()`, `subset="last_layer"` or fewer `max_examples`'
@@ -47,6 +48,7 @@ class Exact(LogDetEstimator):
 
     def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
         self.in_weight_space(curvature, growth)
+        require_right_gradients(curvature)
         return Plan(self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.devices import widest_float
 from lightning_marglik.estimators.base import AdditiveEstimator, LogDet, Statistics
-from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
 
 _ROWS_AT_ONCE = 64

@@ -11,6 +11,7 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.layers import Layer, find_layers
 from lightning_marglik.curvature.autograd.rules import Convolution, Lookup, Product
 from lightning_marglik.curvature.autograd.sites import Site
+from lightning_marglik.devices import widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import (
     AdditiveEstimator,
@@ -20,6 +21,7 @@ from lightning_marglik.estimators.base import (
     Statistics,
     add_to,
 )
+from lightning_marglik.estimators.checks import require_factors, require_right_gradients
 from lightning_marglik.estimators.factors import (
     kronecker_log_det,
     packed_gram,
@@ -27,7 +29,6 @@ from lightning_marglik.estimators.factors import (
     unpacked,
     with_bias,
 )
-from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
@@ -63,6 +64,8 @@ class KFAC(LogDetEstimator):
     errs_high = True
 
     def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        require_factors(curvature)
+        require_right_gradients(curvature)
         cubes = sum(groups * side**3 for groups, side in self.blocks(curvature).dense_factors())
         return Plan(self, passes=2, overhead=cubes / (3 * curvature.n_weights))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import Products
+from lightning_marglik.devices import generator
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan, Statistics, add_to
 from lightning_marglik.priors import Precision
@@ -76,14 +77,14 @@ class ProbingEstimator(LogDetEstimator):
         block = self._block_size(curvature)
         products = Products(curvature, precision, self.curvature, self.max_memory / 2)
         evaluate = self.evaluator(products)
-        generator = torch.Generator().manual_seed(curvature.sample.seed)
+        stream = generator(products.like.device, curvature.sample.seed)
         limit = self.probes or self.max_probes
         traces = errors = torch.empty(0, 2, dtype=torch.float64)
         shares: Statistics = {}
         gradient: Statistics = {}
         while len(traces) < limit:
-            probes = self._draw((min(block, limit - len(traces)), products.size), generator)
-            probes = probes.to(products.like)
+            probes = self._draw((min(block, limit - len(traces)), products.size), stream)
+            probes = curvature.ranks.first_ranks(probes.to(products.like))
             result = evaluate(probes)
             traces = torch.cat([traces, result.traces])
             errors = torch.cat([errors, result.errors])
@@ -125,10 +126,13 @@ class ProbingEstimator(LogDetEstimator):
         self.require_memory(per_probe, '`KFAC()`, `subset="last_layer"` or fewer `max_examples`')
         return min(8, int(self.max_memory / per_probe))
 
-    def _draw(self, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    def _draw(self, shape: tuple[int, int], stream: torch.Generator) -> Tensor:
         if self.distribution == "gaussian":
-            return torch.randn(shape, generator=generator)
-        return torch.randint(2, shape, generator=generator, dtype=torch.int8) * 2 - 1
+            return torch.randn(shape, generator=stream, device=stream.device)
+        return (
+            torch.randint(2, shape, generator=stream, device=stream.device, dtype=torch.int8) * 2
+            - 1
+        )
 
 
 def require_positive(**settings: float | None) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lightning_marglik.curvature import Linearization
 from lightning_marglik.curvature.autograd.sites import Site, only_site, plain_linear
+from lightning_marglik.devices import widest_float
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to, require_finite
-from lightning_marglik.hyperparameters import widest_float
 from lightning_marglik.priors import Precision
 
 

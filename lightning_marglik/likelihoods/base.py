@@ -92,7 +92,7 @@ def has_large_mean(target: Tensor) -> bool:
     """Whether the examples' mean is over half their spread from zero, by more than chance."""
     if len(target) < 2:
         return False
-    std, mean = torch.std_mean(target.double().reshape(len(target), -1), 0)
+    std, mean = torch.std_mean(at_least_float32(target).reshape(len(target), -1), 0)
     return bool(mean.norm() > (0.5 + 4 / len(target) ** 0.5) * std.norm())
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_marglik.devices import widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import (
     Hyperparameter,
@@ -17,7 +18,6 @@ from lightning_marglik.hyperparameters import (
     current,
     on_cpu,
     positive_setting,
-    widest_float,
 )
 from lightning_marglik.likelihoods.base import (
     Likelihood,

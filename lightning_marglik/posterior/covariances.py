@@ -27,6 +27,7 @@ def covariance(
     curvature: Curvature, precision: Precision, estimator: LogDetEstimator
 ) -> list[Block]:
     """Invert the curvature that ``estimator`` sees, plus the prior."""
+    estimator.prepare(curvature)
     if isinstance(estimator, Exact) and estimator.curvature != "hessian":
         return [_exact(curvature, precision, estimator)]
     if isinstance(estimator, KFAC):
@@ -56,7 +57,10 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
     size = 3 * 8 * sum(map(sum, curvature.rows(estimator.curvature))) * curvature.n_weights
     estimator.require_memory(size, '`KFAC()` or `subset="last_layer"`')
     batches = curvature.batches(estimator.curvature)
-    rows = torch.cat([column.joined(names) for batch in batches for column in batch.columns()])
+    own = torch.cat([column.joined(names) for batch in batches for column in batch.columns()])
+    counts = curvature.ranks.gather(len(own))
+    before = sum(counts[: curvature.ranks.index])
+    rows = curvature.ranks.sum(F.pad(own, (0, 0, before, sum(counts) - before - len(own))))
     scaled = rows / diagonal
     factor = torch.linalg.cholesky(scaled @ rows.T.to(scaled) + torch.eye(len(rows)).to(scaled))
     explained = torch.linalg.solve_triangular(factor, scaled, upper=False)

@@ -15,6 +15,7 @@ from lightning_marglik.batches import logits_of, network_of
 from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.devices import chunk
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
 from lightning_marglik.likelihoods import Gaussian
@@ -26,6 +27,7 @@ from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.route import Route, follow
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.term import Term
+from lightning_marglik.trees import tensors_in
 
 FORMAT = 2  # The first had no route.
 _EXACT_SIDE = 4000
@@ -60,6 +62,8 @@ class Posterior:
     ) -> distributions.Distribution:
         """The distribution of the targets for a batch of inputs, at a backward pass per output.
 
+        It is worked out on the posterior's device, and returned on that of the inputs.
+
         Regression gives a ``Normal``, a ``Laplace`` or a ``StudentT`` that includes the noise, and
         counts a ``NegativeBinomial``. Classification gives a ``Categorical`` or a ``Bernoulli``,
         by the probit approximation to each class's log odds.
@@ -73,9 +77,10 @@ class Posterior:
             finder = SiteFinder()
             parts = [
                 self._moments(self._linearize(part, objective, weights, finder))
-                for part in _split(x)
+                for part in _split(x, chunk(_EXAMPLES_AT_ONCE, objective.device))
             ]
-        mean, spread = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        device = tensors_in(x)[0].device
+        mean, spread = (torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True))
         return predictive(self.target, mean, spread)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -162,12 +167,12 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
 
 
-def _split(x: Any) -> Iterator[Any]:
+def _split(x: Any, at_once: int) -> Iterator[Any]:
     """The arguments of ``forward``, a few examples at a time."""
     tensors = list(x.values()) if isinstance(x, Mapping) else [x] if isinstance(x, Tensor) else x
     if not len(tensors[0]):
         raise SetupError("`predict` was given no examples.")
     # Nearly equal parts: a lone last example would lose its dimension to `squeeze()`.
-    count = math.ceil(len(tensors[0]) / _EXAMPLES_AT_ONCE)
+    count = math.ceil(len(tensors[0]) / at_once)
     for part in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
         yield dict(zip(x, part, strict=True)) if isinstance(x, Mapping) else part

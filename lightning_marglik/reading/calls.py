@@ -1,6 +1,6 @@
 """Run a tape, and note the losses that it takes and what each counts for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,6 +46,7 @@ class Calls(Listener):
         unknown: The names of torch's other losses that were called.
         reshaped: For a tensor that only rearranges another, that other.
         values: The tape's tensors.
+        makers: Where in the network each of them comes from.
     """
 
     known: list[Call] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Calls(Listener):
     unknown: list[str] = field(default_factory=list)
     reshaped: dict[Tensor, Tensor] = field(default_factory=dict)
     values: dict[Slot, Tensor] = field(default_factory=dict)
+    makers: dict[Tensor, Hashable] = field(default_factory=dict)
     _differences: dict[Tensor, Loss] = field(default_factory=dict)
     _unreduced: dict[Tensor, Call] = field(default_factory=dict)
     _is_in_likelihood: bool = False
@@ -66,7 +68,12 @@ class Calls(Listener):
                 intercept(stack, likelihood, "forward", partial(calls._likelihood, likelihood))
             stack.enter_context(calls)
             calls.values = tape.run(model)
+        calls.makers = {calls.values[s]: m for s, m in tape.makers().items() if s in calls.values}
         return calls
+
+    def origins(self, tensor: Tensor) -> list[Tensor]:
+        """``tensor``, the one that it was reshaped from, and so on."""
+        return [tensor, *(self.origins(self.reshaped[tensor]) if tensor in self.reshaped else [])]
 
     def with_slopes(self, calls: list[Call], total: Tensor) -> list[Call]:
         """Those of ``calls`` that have a part in ``total``, with their slopes filled in."""

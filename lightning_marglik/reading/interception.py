@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch.nn.functional as F
@@ -33,9 +34,16 @@ def intercept(stack: ExitStack, owner: Any, name: str, through: Callable[..., An
     else:
         stack.callback(attributes.pop, name)
     method = getattr(owner, name)
-    attributes[name] = partial(through, method)
+    attributes[name] = _Detour(through, method)
     # Lightning looks at a hook's signature, through one wrapper.
     attributes[name].__wrapped__ = getattr(method, "__wrapped__", method)
+
+
+class _Detour(partial[Any]):
+    """A module that is copied meanwhile gets the method itself."""
+
+    def __reduce__(self) -> Any:
+        return itemgetter(0), (self.args[-1:],)
 
 
 def _with_weight(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """Choose which of a step's losses the evidence is of, and keep to that choice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
+from lightning_marglik.devices import normal_like
 from lightning_marglik.errors import UnreadableError
 from lightning_marglik.likelihoods import Bernoulli, Categorical, Likelihood
 from lightning_marglik.reading.calls import Calls
+from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.route import Route, route_to
-from lightning_marglik.reading.summands import FoundTerm, origins, summands
+from lightning_marglik.reading.summands import summands
 from lightning_marglik.reading.tape import OWN_STEP, Tape
 
 
@@ -20,11 +22,13 @@ class Place:
 
     Attributes:
         found: The likelihood of the first step's loss.
+        maker: Where in the network its output came from.
         likelihood: The one that all batches share, or ``None`` if each has that of its own loss.
         is_declared: Whether that is the user's, which takes the place of the one found.
     """
 
     found: Likelihood
+    maker: Hashable
     likelihood: Likelihood | None
     is_declared: bool = False
 
@@ -68,15 +72,17 @@ class Reader:
             if term.likelihood is declared or not declared or (is_only_named and is_same):
                 shared = next(t.likelihood for t in terms if _is_alike(t, term.likelihood))
                 keeps = term.is_called or any(shared.children())  # It has a scale to tune.
-                places.append(Place(term.likelihood, shared if keeps else None))
+                places.append(Place(term.likelihood, term.maker, shared if keeps else None))
             elif term.is_called and term is not terms[0]:
-                places.append(Place(term.likelihood, term.likelihood))
+                places.append(Place(term.likelihood, term.maker, term.likelihood))
             else:
                 is_its = type(term.likelihood) is type(terms[0].likelihood)
-                places.append(Place(term.likelihood, declared if is_its else None, is_its))
+                places.append(
+                    Place(term.likelihood, term.maker, declared if is_its else None, is_its)
+                )
         has_others = len(terms) < len(found) or _has_other_terms(calls, tape)
         reader = cls(places, likelihoods, checks, has_others)
-        reader._placed(found, tape)
+        reader._placed(found)
         return reader
 
     @property
@@ -86,29 +92,38 @@ class Reader:
 
     def terms(self, model: nn.Module, tape: Tape) -> list[FoundTerm]:
         """Run the tape. The terms' weights are relative to the largest."""
-        return self._placed(_read(model, tape, self.callable)[1], tape)
+        return self._placed(_read(model, tape, self.callable)[1])
 
     def route(self, model: nn.Module, tape: Tape) -> Route:
         """The way to the first term's output, for other inputs."""
         calls, found = _read(model, tape, self.callable)
-        term = self._placed(found, tape)[0]
+        term = self._placed(found)[0]
         slots = {tensor: slot for slot, tensor in calls.values.items()}
-        chains = [origins(source, calls.reshaped) for source in term.sources]
+        chains = [calls.origins(source) for source in term.sources]
         sources = [next((slots[x] for x in chain if x in slots), None) for chain in chains]
         return route_to(sources, term.link, tape, calls.values)
 
-    def _placed(self, found: list[FoundTerm], tape: Tape) -> list[FoundTerm]:
-        waiting = list(found)
+    def _placed(self, found: list[FoundTerm]) -> list[FoundTerm]:
+        waiting = sorted(found, key=lambda term: -term.factor)
+        matched: dict[int, FoundTerm] = {}
+        for is_strict in True, False:  # A step may also use another head for each batch.
+            for index, place in enumerate(self.places):
+                fitting = (
+                    t
+                    for t in waiting
+                    if _is_alike(t, place.found) and (t.maker == place.maker or not is_strict)
+                )
+                if index not in matched and (term := next(fitting, None)):
+                    matched[index] = term
+                    waiting = [other for other in waiting if other is not term]
+        if found and not matched:
+            raise UnreadableError("`training_step` now takes another kind of loss than at first.")
         terms = []
-        for place in self.places:
-            index = next((i for i, t in enumerate(waiting) if _is_alike(t, place.found)), None)
-            term = _absent(place) if index is None else waiting.pop(index)
-            if place.is_declared and index is not None:
-                assert place.likelihood
+        for index, place in enumerate(self.places):
+            term = matched.get(index) or _absent(place)
+            if place.is_declared and place.likelihood:
                 term = self._as_declared(term, place.likelihood)
             terms.append(replace(term, likelihood=place.likelihood or term.likelihood))
-        if found and len(waiting) == len(found):
-            raise UnreadableError("`training_step` now takes another kind of loss than at first.")
         factor = max(term.factor for term in terms)
         return [
             replace(t, weight=t.factor / factor if factor else 1.0, factor=factor) for t in terms
@@ -120,9 +135,7 @@ class Reader:
             return term
         found = term.likelihood.forward if term.is_called else term.likelihood.usual_loss
         output = term.output.detach()
-        elsewhere = output + torch.linspace(0, 50, output.numel()).sin().abs().view_as(output).to(
-            output
-        )
+        elsewhere = output + normal_like(output.shape, output, seed=0).abs()
         actual, expected = (_slope(f, elsewhere, term.target) for f in (found, declared.usual_loss))
         if self.checks and not torch.cosine_similarity(actual, expected, 0, 1e-30) > 1 - 1e-5:
             raise UnreadableError(
@@ -149,8 +162,9 @@ def _read(
         if untraced and _depends(outputs or [total], untraced):
             raise UnreadableError(
                 "The loss's input does not come from the modules' outputs and torch functions "
-                "alone, as after an `autograd.Function`, a forward hook or a state kept from the "
-                f"previous batch. Move that part into `forward`, or: {OWN_STEP}"
+                "alone, as after an `autograd.Function`, a `torch.func` transform, a forward hook, "
+                "a change under `no_grad` or a state kept from the previous batch. "
+                f"Move that part into `forward`, or: {OWN_STEP}"
             )
     return calls, found
 
@@ -164,8 +178,10 @@ def _depends(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
 def _leading(found: list[FoundTerm], declared: Likelihood | None) -> list[FoundTerm]:
     """The terms that can stand together: those whose losses are in nats, or else of one kind.
 
+    The one with the largest coefficient leads.
     A loss such as `F.mse_loss` leaves out the noise that would weigh it against other kinds.
     """
+    found = sorted(found, key=lambda term: -term.factor)
     in_nats = [t for t in found if t.is_called or isinstance(t.likelihood, Categorical | Bernoulli)]
     first = next((t for t in found if type(t.likelihood) is type(declared)), (in_nats or found)[0])
     is_in_nats = any(term is first for term in in_nats)
@@ -194,7 +210,7 @@ def _has_other_terms(calls: Calls, tape: Tape) -> bool:
 def _slope(loss: Callable[[Tensor, Tensor], Tensor], output: Tensor, target: Tensor) -> Tensor:
     with torch.enable_grad():
         leaf = output.clone().requires_grad_()
-        return torch.autograd.grad(loss(leaf, target), leaf)[0].flatten().double()
+        return torch.autograd.grad(loss(leaf, target), leaf)[0].flatten().cpu().double()
 
 
 def _why_none(calls: Calls) -> str:

@@ -4,6 +4,7 @@ A route is made of tensors and plain values, so that a posterior can be saved we
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import get_overridable_functions, resolve_name
 
-from lightning_marglik.errors import SetupError
+from lightning_marglik.errors import SetupError, blamed
 from lightning_marglik.reading.losses import LINKS
 from lightning_marglik.reading.tape import Operation, Slot, Tape, at, read_by
 from lightning_marglik.trees import Tree, tensors_in
@@ -31,18 +32,21 @@ def route_to(
         raise SetupError(
             f"The network returns its loss, but not what that was taken of. {_WAY_OUT}"
         )
+    if len(sources) == 1:
+        sources = [_before_selections(sources[0], tape)]
     entry, *rest = tape.leading_to(sources).operations
     made = {slot for operation in (entry, *rest) for slot in operation.results.values()}
     given = read_by(rest) - made
     constants = {slot: values[slot].detach() for slot in given if slot not in tape.weights}
-    rows = len(values[sources[0]])
+    rows = {tape.examples, values[sources[0]].shape[0]}
     if not isinstance(entry.function, str) or any(
-        t.shape[:1] == (rows,) for t in constants.values()
+        t.ndim and (len(t) in rows or not t.is_floating_point()) for t in constants.values()
     ):
         raise SetupError(
             "`training_step` brings in a batch's data at several points, so `predict` cannot tell "
             f"where its input goes. {_WAY_OUT}"
         )
+    rest = [_for_any_batch_size(operation, values) for operation in rest]
     # Given no labels, a model that returns its own loss leaves that out.
     kept = [slot for slot in entry.results.values() if slot in values and values[slot].ndim]
     return {
@@ -56,6 +60,24 @@ def route_to(
     }
 
 
+def _before_selections(slot: Slot, tape: Tape) -> Slot:
+    """The output before the step picked its labelled rows with a tensor of the batch."""
+    maker = next((each for each in tape.operations if slot in each.results.values()), None)
+    is_selection = maker and maker.function is Tensor.__getitem__ and len(maker.inputs) > 1
+    return _before_selections(maker.inputs[0], tape) if maker and is_selection else slot
+
+
+def _for_any_batch_size(operation: Operation, values: Mapping[Slot, Tensor]) -> Operation:
+    """``x.view(len(x), -1)`` was taped with a number in it."""
+    if getattr(operation.function, "__name__", "") not in ("view", "reshape", "view_as"):
+        return operation
+    source, result = operation.inputs[0], values[operation.results[0]]
+    if values[source].shape[:1] != result.shape[:1]:
+        return operation
+    arguments = Tree.of(((source, (-1, *result.shape[1:])), {}), lambda _: False)
+    return replace(operation, function=Tensor.reshape, arguments=arguments)
+
+
 def follow(route: Route, model: nn.Module, args: Any, kwargs: Any) -> Tensor:
     """The likelihood's output, if the first module gets these arguments."""
     results = tensors_in(at(model, _checked(route["entry"], model))(*args, **kwargs))
@@ -65,14 +87,13 @@ def follow(route: Route, model: nn.Module, args: Any, kwargs: Any) -> Tensor:
         Slot(n): tensor.to(kept[0].device, copy=True) for n, tensor in route["constants"].items()
     }
     values |= {Slot(n): model.get_parameter(path) for n, path in route["weights"].items()}
-    try:
+    failure = "What `training_step` does after the network failed on this input"
+    with blamed((LookupError, RuntimeError), lambda e: SetupError(f"{failure}: {e}. {_WAY_OUT}")):
         for operation in route["operations"]:
             _operation(operation, model).run(model, values)
         output = LINKS[route["link"]](*(values[Slot(n)] for n in route["sources"]))
-    except (KeyError, IndexError, RuntimeError) as error:
-        raise SetupError(
-            f"What `training_step` does after the network failed on this input: {error}. {_WAY_OUT}"
-        ) from error
+        if output.numel() > 1 and len(kept[0]) > 1 and len(output) % len(kept[0]):
+            raise IndexError(f"it gave {len(output)} rows for {len(kept[0])}")
     return output
 
 

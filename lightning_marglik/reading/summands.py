@@ -1,54 +1,27 @@
 """From the calls of losses to the terms that they amount to."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.errors import UnreadableError
-from lightning_marglik.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, Poisson
+from lightning_marglik.errors import NonFiniteError, UnreadableError
+from lightning_marglik.likelihoods import Bernoulli, Categorical, Gaussian, Huber, Laplace, Poisson
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.reading.calls import Call, Calls
 from lightning_marglik.reading.losses import LINKS, Loss
+from lightning_marglik.reading.parts import (
+    FoundTerm,
+    Part,
+    as_term,
+    mixed,
+    stacked,
+    typical,
+    varies,
+)
 from lightning_marglik.reading.tape import OWN_STEP
-from lightning_marglik.term import Term
 
 _LINEAR_IN_THE_TARGET = (Categorical, Bernoulli, Gaussian, Poisson)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FoundTerm(Term):
-    """A term that was read from a step.
-
-    Attributes:
-        factor: What the step multiplies its mean loss by: 64 for a sum over 64 examples.
-        is_called: Whether that loss is the likelihood's own, and not its usual one.
-        sources: What the network gave the loss.
-        link: The name of the way from those to ``output``.
-    """
-
-    factor: float = 0.0
-    is_called: bool = False
-    sources: tuple[Tensor, ...] = ()
-    link: str = "identity"
-
-    def detached(self) -> "FoundTerm":
-        return replace(self, output=self.output.detach(), target=self.target.detach(), sources=())
-
-
-class _Part(NamedTuple):
-    """A call as a term.
-
-    Attributes:
-        shares: Each observation's in the step's loss, unless ``term.factor`` times the mean is it.
-        size: Of the user's own example weights, which is comparable from batch to batch.
-    """
-
-    term: FoundTerm
-    shares: Tensor | None
-    size: float
 
 
 def summands(calls: Calls, total: Tensor, examples: int | None) -> list[FoundTerm]:
@@ -56,17 +29,28 @@ def summands(calls: Calls, total: Tensor, examples: int | None) -> list[FoundTer
 
     Losses that are written by hand count only where the step calls no known one.
     """
-    found = [call for call in calls.with_slopes(calls.known, total) if _is_fitted(call)]
+    known = calls.with_slopes(calls.known, total)
+    if known and not any(call.slope.any() for call in known if call.slope is not None):
+        raise NonFiniteError("The step's loss has no gradient.")
+    found = [call for call in known if _is_fitted(call)]
+    if all(map(_is_penalty, found)):
+        found += _written_by_hand(calls, total)
+    found = [call for call in found if not _is_penalty(call)] or found
+    groups: dict[Hashable, dict[Hashable, list[Part]]] = {}
     for call in found:
         _require_linear(call)
-    alike: dict[object, list[_Part]] = {}
-    for call in found or _written_by_hand(calls, total):
         loss = call.loss
-        part = _observed(call, calls.reshaped, examples)
-        of_output = id(origins(loss.sources[0], calls.reshaped)[-1]), part.term.output.shape
-        can_merge = loss.kind in _LINEAR_IN_THE_TARGET and not loss.likelihood
-        alike.setdefault((of_output, loss.kind) if can_merge else call, []).append(part)
-    return [_merged(parts) for parts in alike.values()]
+        part = _observed(call, calls, examples)
+        output = id(calls.origins(loss.sources[0])[-1]), part.term.output.shape
+        can_mix = loss.kind in _LINEAR_IN_THE_TARGET and not loss.likelihood
+        by_output = groups.setdefault((part.term.maker or output, loss.likelihood or loss.kind), {})
+        by_output.setdefault(output if can_mix else call, []).append(part)
+    return [as_term(stacked([*map(mixed, group.values())])) for group in groups.values()]
+
+
+def _is_penalty(call: Call) -> bool:
+    """A distance from zero regularises, unless the step has no other loss."""
+    return call.loss.kind in (Gaussian, Laplace, Huber) and not call.loss.target.any()
 
 
 def _is_fitted(call: Call) -> bool:
@@ -78,11 +62,7 @@ def _is_fitted(call: Call) -> bool:
 
 def _is_linear(slope: Tensor) -> bool:
     """A function of the mean, such as its root, still weighs all observations alike."""
-    return not ((slope < 0).any() or (slope.requires_grad and _varies(slope[slope > 0])))
-
-
-def _varies(values: Tensor) -> bool:
-    return bool(values.numel() and values.max() > (1 + 1e-5) * values.min())
+    return not ((slope < 0).any() or (slope.requires_grad and varies(slope[slope > 0])))
 
 
 def _require_linear(call: Call) -> None:
@@ -123,7 +103,7 @@ def _cross_entropy_behind(call: Call) -> Call:
     return Call(loss, call.result, shares.squeeze(dim))
 
 
-def _observed(call: Call, reshaped: Mapping[Tensor, Tensor], examples: int | None) -> _Part:
+def _observed(call: Call, calls: Calls, examples: int | None) -> Part:
     loss = call.loss
     assert call.slope is not None
     slope = at_least_float32(call.slope.detach())
@@ -143,7 +123,7 @@ def _observed(call: Call, reshaped: Mapping[Tensor, Tensor], examples: int | Non
             shares = shares.expand(shape).reshape(output.shape)
 
     if len(loss.sources) == 1:
-        output, target, shares = _unflattened(loss, output, target, shares, reshaped, examples)
+        output, target, shares = _unflattened(loss, output, target, shares, calls, examples)
     sources = (output, *loss.sources[1:])
     term = FoundTerm(
         torch.atleast_1d(LINKS[loss.link](*map(at_least_float32, sources))),
@@ -153,8 +133,18 @@ def _observed(call: Call, reshaped: Mapping[Tensor, Tensor], examples: int | Non
         is_called=bool(loss.likelihood),
         sources=sources,
         link=loss.link,
+        maker=_maker(loss, calls),
     )
-    return _Part(term, shares, 1.0 if call.weights is None else _typical(call.weights))
+    return Part(
+        term, shares, 1.0 if call.weights is None else typical(call.weights), id(loss.target)
+    )
+
+
+def _maker(loss: Loss, calls: Calls) -> Hashable:
+    """The module's output that a loss is of, and its width, which tells slices of it apart."""
+    source = loss.sources[0]
+    maker = next((calls.makers[x] for x in calls.origins(source) if x in calls.makers), None)
+    return maker and (maker, source.shape[1] if source.ndim == 2 else None)
 
 
 def _common_shape(output: Tensor, target: Tensor) -> torch.Size:
@@ -168,21 +158,16 @@ def _common_shape(output: Tensor, target: Tensor) -> torch.Size:
     return shape
 
 
-def origins(tensor: Tensor, reshaped: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """``tensor``, the one that it was reshaped from, and so on."""
-    return [tensor, *(origins(reshaped[tensor], reshaped) if tensor in reshaped else [])]
-
-
 def _unflattened(
     loss: Loss,
     output: Tensor,
     target: Tensor,
     shares: Tensor | None,
-    reshaped: Mapping[Tensor, Tensor],
+    calls: Calls,
     examples: int | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Undo the flattening of tokens or pixels into the first dimension, which holds examples."""
-    whole = next((x for x in origins(output, reshaped) if x.shape[:1] == (examples,)), output)
+    whole = next((x for x in calls.origins(output) if x.shape[:1] == (examples,)), output)
     has_classes = loss.kind is Categorical or target.shape != output.shape
     if whole is output or (has_classes and (output.ndim, output.shape[-1]) != (2, whole.shape[-1])):
         return output, target, shares
@@ -194,44 +179,3 @@ def _unflattened(
     else:
         return output, target, shares
     return whole, target, shares.reshape(observed) if shares is not None and shares.ndim else shares
-
-
-def _typical(weights: Tensor) -> float:
-    return (weights.sum() / weights.count_nonzero().clamp(min=1)).item()
-
-
-def _merged(parts: Sequence[_Part]) -> FoundTerm:
-    """One term for the losses of one output. As in mixup, their targets are averaged."""
-    if len(parts) == 1 and parts[0].shares is None:
-        return parts[0].term
-    pairs = [_with_shares(part.term, part.shares) for part in parts]
-    term, shares = pairs[0]
-    size = parts[0].size if len(parts) == 1 else 1.0
-    if len(parts) > 1:
-        shares = sum(each for _, each in pairs[1:]) + shares
-        targets = sum(_soft_target(part, each / shares) for part, each in pairs)
-        term = replace(term, target=torch.as_tensor(targets).nan_to_num(0))
-    masses = term.likelihood.masses(term.output.detach(), term.target)
-    term = replace(term, factor=(shares * masses).sum().item())
-    if not _varies(shares[masses > 0]) and abs(size - 1) < 1e-5:
-        return term
-    return replace(term, example_weight=shares * (size / max(_typical(shares), 1e-30)))
-
-
-def _with_shares(term: FoundTerm, shares: Tensor | None) -> tuple[FoundTerm, Tensor]:
-    """The term with any classes last, and a share for each observation."""
-    if isinstance(likelihood := term.likelihood, Categorical) and likelihood.class_dim == 1:
-        likelihood.class_dim = -1
-        is_soft = term.target.shape == term.output.shape
-        target = term.target.movedim(1, -1) if is_soft else term.target
-        term = replace(term, output=term.output.movedim(1, -1), target=target, link="classes_last")
-    masses = likelihood.masses(term.output.detach(), term.target)
-    shares = term.factor / masses.sum().clamp(min=1e-30) if shares is None else shares
-    return term, (shares.reshape_as(masses) if shares.ndim else shares) * (masses > 0).to(masses)
-
-
-def _soft_target(term: FoundTerm, share: Tensor) -> Tensor:
-    likelihood: Likelihood = term.likelihood
-    if isinstance(likelihood, Categorical):
-        return share[..., None] * likelihood.read(term.output.detach(), term.target)[1]
-    return share * term.target

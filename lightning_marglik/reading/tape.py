@@ -1,14 +1,13 @@
 """What one training step computed, in a form that can be run again without the step."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lightning_marglik.errors import MarglikError, UnreadableError
+from lightning_marglik.errors import UnreadableError, blamed
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.trees import Tree, tensors_in
 
@@ -63,36 +62,43 @@ class Tape(Snapshot):
     Attributes:
         operations: In their order.
         weights: The paths of the parameters that the step used outside any module.
-        untraced: Constants that had a gradient, but came from no recorded call.
+        differentiable: Constants that required a gradient, as the input of a gradient penalty does.
+        untraced: Those of them that came from the weights, by no recorded call.
         loss: What was backpropagated.
     """
 
     operations: list[Operation]
     weights: Mapping[Slot, str] = field(default_factory=dict)
+    differentiable: Collection[Slot] = ()
     untraced: Collection[Slot] = ()
     loss: Slot
 
     def run(self, model: nn.Module) -> dict[Slot, Tensor]:
         """Every tensor of the step, from the model as it is now."""
         values = self.inputs(model)
-        try:
+        with blamed((LookupError, TypeError, RuntimeError), _cannot_repeat):
             for operation in self.operations:
                 operation.run(model, values)
             values[self.loss]
-        except (torch.OutOfMemoryError, MarglikError):
-            raise
-        except (KeyError, IndexError, TypeError, RuntimeError) as error:
-            cause = "an output is missing" if isinstance(error, KeyError) else error
-            raise UnreadableError(
-                f"`training_step`'s loss cannot be repeated in eval mode: {cause}. {OWN_STEP}"
-            ) from error
         return values
 
     def inputs(self, model: nn.Module) -> dict[Slot, Tensor]:
         """The tensors that no operation makes."""
         values = self.restored(model)
-        values |= {slot: values[slot].requires_grad_().clone() for slot in self.untraced}
+        values |= {slot: values[slot].requires_grad_().clone() for slot in self.differentiable}
         return values | {slot: at(model, path) for slot, path in self.weights.items()}
+
+    def makers(self) -> dict[Slot, Hashable]:
+        """For each tensor, the module's output or the weight that it comes from most directly."""
+        makers: dict[Slot, Hashable] = dict(self.weights)
+        for operation in self.operations:
+            known = [makers[slot] for slot in operation.inputs if slot in makers]
+            for index, slot in operation.results.items():
+                if isinstance(operation.function, str):
+                    makers[slot] = operation.function.removesuffix(".forward"), index
+                elif known:
+                    makers[slot] = known[0]
+        return makers
 
     def leading_to(self, slots: Collection[Slot]) -> "Tape":
         """Only what ``slots`` depend on. A change in place may reach them through a view."""
@@ -103,6 +109,11 @@ class Tape(Snapshot):
                 kept.append(operation)
                 needed.update(operation.inputs)
         return replace(self, operations=kept[::-1])
+
+
+def _cannot_repeat(error: Exception) -> UnreadableError:
+    cause = "an output is missing" if isinstance(error, KeyError) else error
+    return UnreadableError(f"The step cannot be repeated in eval mode: {cause}. {OWN_STEP}")
 
 
 def read_by(operations: Sequence[Operation]) -> set[Slot]:

@@ -99,7 +99,7 @@ def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:
 
 def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Iterator[str]:
     if skipped := state.get("skipped"):
-        yield f"Estimates that failed numerically, and changed nothing: {skipped}."
+        yield f"Estimates that were skipped with a warning, and changed nothing: {skipped}."
     if 0 < len(history) < _LAST_UPDATES:
         yield "So few updates can do little. `every_n_steps` makes more of them."
     if history and history[-1].get("is_upper_estimate"):

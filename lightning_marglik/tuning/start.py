@@ -66,7 +66,7 @@ def first_state(
 
 def _first_precision(term: Term, depth: int) -> float:
     """1, unless a regression's targets have units that its layers must make up between them."""
-    spread = term.target.double().std(correction=0).item() if term.target.numel() else 0
+    spread = term.target.cpu().double().std(correction=0).item() if term.target.numel() else 0
     if not (isinstance(term.likelihood, Gaussian | AroundTheOutput) and spread > 0):
         return 1.0
     return 10.0 ** int(-2 * math.log10(spread) / max(depth, 1))

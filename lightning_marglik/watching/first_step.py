@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.errors import UnreadableError
+from lightning_marglik.errors import SetupError, UnreadableError, blamed, room_failures
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
@@ -85,7 +85,7 @@ def reading(
     declared: Objective, tape: Tape, names: Collection[str], ranks: Ranks, *, checks: bool
 ) -> Objective:
     """The objective that reads tapes. If it cannot, a declared likelihood is taken at its word."""
-    with guarded(declared, names, ranks):
+    with guarded(declared, names, ranks), room_failures():
         try:
             reader = Reader.of(
                 declared.model,
@@ -104,7 +104,8 @@ def reading(
 
 def forward_gives(term: Term, model: nn.Module, batch: Snapshot) -> Term | None:
     """The term of ``forward`` on the batch's inputs, if it has the output of ``term``."""
-    with suppress(Exception):  # A `forward` that the step does not use may fail in any way.
+    # A `forward` that the step does not use may fail in any way.
+    with suppress(SetupError), blamed(Exception, lambda error: SetupError(error)):
         output, target = output_and_target(model, batch.restored(model))
         output = logits_of(output)
         if output.squeeze().shape == term.output.squeeze().shape and torch.allclose(

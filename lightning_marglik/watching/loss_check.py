@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.errors import SetupError
+from lightning_marglik.devices import random_states, set_random_states
+from lightning_marglik.errors import OutOfRoomError, SetupError, room_failures
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
@@ -42,7 +43,7 @@ class LossCheck:
         self.gradient_norm = 0.0
         self._objective = objective
         self._batch = Snapshot.of(batch)
-        self._random_state = torch.get_rng_state()
+        self._random_states = random_states(objective.device)
         self._stack = ExitStack()
         self._recording = Recording(objective.model, self._stack) if compare else None
         for likelihood in set(likelihoods):
@@ -65,7 +66,11 @@ class LossCheck:
         """
         if not (self._recording and self._recording.calls and self.has_seen_a_loss):
             return None
-        terms, pair = self._replay(self._recording, names)
+        try:
+            with room_failures():
+                terms, pair = self._replay(self._recording, names)
+        except OutOfRoomError:
+            return None
         if pair is None or not all(g.isfinite().all() and g.any() for g in pair):
             return None
         actual, expected = pair
@@ -93,7 +98,7 @@ class LossCheck:
             ExitStack() as stack,
             torch.enable_grad(),
         ):
-            torch.set_rng_state(self._random_state)  # For a step that draws its own examples.
+            set_random_states(objective.device, self._random_states)  # A step may draw targets.
             replay = Replay(recording, stack)
             terms = objective.terms(self._batch)
             pair = replay.gradients(torch.stack([self._loss(term) for term in terms]).sum())

@@ -40,6 +40,7 @@ class Recorder(Listener):
         self.backward_passes = 0
         self._model = model
         self._likelihood = likelihood
+        self._is_automatic = getattr(model, "automatic_optimization", True)
         self._examples = examples_in(Tree.of(batch))
         self._paths: dict[Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters()
@@ -49,6 +50,7 @@ class Recorder(Listener):
         self._constants: dict[Slot, Tensor] = {}
         self._weights: dict[Slot, str] = {}
         self._untraced: set[Slot] = set()
+        self._differentiable: set[Slot] = set()
         self._slots = 0
         self._operations: list[Operation] = []
         self._loss: Slot | None = None
@@ -78,6 +80,7 @@ class Recorder(Listener):
             operations=operations,
             weights={slot: path for slot, path in self._weights.items() if slot in used},
             untraced=self._untraced & used,
+            differentiable=self._differentiable & used,
             loss=loss,
         )
 
@@ -99,8 +102,18 @@ class Recorder(Listener):
         name = getattr(function, "__name__", "")
         self._is_listening = False  # A mode is off while it handles a call.
         try:
-            if name == "backward":
+            if name == "backward" and not self._is_automatic:
                 self._end(args[0])
+            if not torch.is_grad_enabled() and _changes_its_first(name):
+                self._forget(args[0])
+            if "dropout" in name and kwargs.get("training"):  # A module would follow its mode.
+                return self._record(
+                    lambda *_, **__: function(*args, **kwargs),
+                    function,
+                    None,
+                    args,
+                    kwargs | {"training": False},
+                )
             if name in _DETACHING and getattr(function, "__self__", None) not in _VIEWS:
                 return function(*args, **kwargs)
             return self._record(function, function, None, args, kwargs)
@@ -118,7 +131,7 @@ class Recorder(Listener):
             stack.callback(setattr, self, "_is_listening", False)
             self._is_listening = True
             result = step(*args, **kwargs)
-        if getattr(self._model, "automatic_optimization", True):
+        if self._is_automatic:
             loss = result.get("loss") if isinstance(result, Mapping) else result
             self._loss = self._slot(loss) if isinstance(loss, Tensor) else None
         self._live = {}
@@ -143,6 +156,8 @@ class Recorder(Listener):
         if not self._is_listening:
             return method(*args, **kwargs)
         with self.paused():
+            if any(weight not in self._paths for weight in module.parameters()):
+                return method(*args, **kwargs)  # `functional_call` has given it other weights.
             return self._record(method, path, module, args, kwargs)
 
     def _backward(self, backward: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -179,6 +194,12 @@ class Recorder(Listener):
             self._operations.append(Operation(function, arguments, results, is_in_place))
         return result
 
+    def _forget(self, changed: Any) -> None:
+        """A tensor that is changed outside autograd no longer follows from the tape."""
+        for tensor in (changed, changed._base) if isinstance(changed, Tensor) else ():
+            if tensor is not None and tensor not in self._paths:
+                self._live.pop(tensor, None)
+
     def _slot(self, tensor: Tensor) -> Slot:
         """Where an argument comes from."""
         if tensor in self._live:
@@ -193,6 +214,8 @@ class Recorder(Listener):
             self._constants[slot] = tensor.detach().clone()
             if tensor.grad_fn:
                 self._untraced.add(slot)
+            if tensor.requires_grad:
+                self._differentiable.add(slot)
         return self._copied[key][0]
 
     def _result(self, tensor: Tensor, slot: Slot | None) -> Slot:

@@ -11,7 +11,8 @@ import torch
 
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.isolation import set_until_exit
-from lightning_marglik.errors import SetupError
+from lightning_marglik.devices import seed_streams
+from lightning_marglik.errors import SetupError, blamed
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.interception import intercept
@@ -34,24 +35,30 @@ def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> l
         for weight in model.parameters():
             weight.data = weight.data.clone()  # A step may clip them, or update an average.
         for name in ("log", "log_dict", "print"):
-            intercept(stack, model, name, lambda *_, **__: None)
+            intercept(stack, model, name, _nothing)
         intercept(stack, model, "manual_backward", _stop)
         if trainer := model._trainer:
             set_until_exit(stack, trainer, "loggers", [MagicMock()])
-        torch.manual_seed(seed)
+            for config in trainer.lr_scheduler_configs:
+                intercept(stack, config.scheduler, "step", _nothing)
+        seed_streams(objective.device, seed)
         for index, kept in enumerate(batches):
             batch = kept.restored(model)
             recorder = Recorder(model, batch, objective.likelihood)
-            try:
-                with torch.enable_grad(), suppress(_LossReachedError):
-                    model.training_step(*(batch, index)[: 1 + takes_index])
-            except (AttributeError, RuntimeError) as error:
-                raise SetupError(
-                    f"`training_step` failed outside a fit: {error}\n{OWN_STEP}"
-                ) from error
+            failures = blamed((AttributeError, TypeError, RuntimeError), _failed)
+            with torch.enable_grad(), failures, suppress(_LossReachedError):
+                model.training_step(*(batch, index)[: 1 + takes_index])
             if tape := recorder.tape():
                 tapes.append(replace(tape, examples=kept.examples))
     return tapes
+
+
+def _failed(error: Exception) -> SetupError:
+    return SetupError(f"`training_step` failed outside a fit: {error}\n{OWN_STEP}")
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _stop(*_: Any, **__: Any) -> None:

@@ -50,7 +50,7 @@ class Reservoir:
         if not self._has_room(draw):
             del self._kept[self._worst()]
         batch = batch if self._is_n_given else counted(batch, draw.loader, draw.place)
-        self._kept[draw.place] = self._lot(draw), _without_padding(batch, draw)
+        self._kept[draw.place] = self._lot(draw), without_padding(batch, draw)
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -73,7 +73,7 @@ class Reservoir:
         return max(self._kept, key=lambda place: self._kept[place][0])
 
 
-def _without_padding(batch: Snapshot, draw: Draw) -> Snapshot:
+def without_padding(batch: Snapshot, draw: Draw) -> Snapshot:
     """Leave out the repeated example that evens out the ranks, so that it is not counted twice."""
     batches = getattr(draw.loader, "batch_sampler", None)
     if type(batches) is not BatchSampler or not isinstance(batches.sampler, DistributedSampler):

@@ -2,8 +2,10 @@
 
 import os
 import sys
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import torch
@@ -173,14 +175,53 @@ class Faulty(Plain):
         return self(batch[0]), batch[1]
 
 
+class Cramped(Robust):
+    """The second rank's updates have room for three examples at a time."""
+
+    def forward(self, x):
+        if self.global_rank == 1 and self.global_step and not self.training and len(x) > 3:
+            raise torch.OutOfMemoryError
+        return self.net(x)
+
+
 def fail(_):
     raise KeyError("broken")
+
+
+def afterwards(trainer):
+    """The evidence and predictions, and how many examples the evidence ran the model on."""
+    module, examples = Plain(), []
+    callback = tuned(module, loader(batch_size=8), trainer)
+    module.net.register_forward_pre_hook(lambda _, args: examples.append(len(args[0])))
+    rank, data = torch.distributed.get_rank(), blobs(47)
+
+    def results(batches):
+        examples.clear()
+        evidence = callback.evidence(module, batches, estimator=Exact())
+        passes = sum(examples)
+        probs = [
+            callback.posterior(module, batches, estimator=each).predict(data.tensors[0][:1]).probs
+            for each in (KFAC(), Exact())
+        ]
+        score = callback.evidence(module, batches).cross_validated
+        return [evidence.value, *torch.cat(probs).flatten().tolist(), score], passes
+
+    found = {"all of the data": results(DataLoader(data, 8))}
+    found["a shard each"] = results(DataLoader(data, 8, sampler=DistributedSampler(data)))
+    if rank == 0:
+        with patch("lightning_marglik.sharing._PATIENCE", timedelta(seconds=0.1)):
+            found["the first alone"] = results(DataLoader(data, 8))
+    torch.distributed.barrier()
+    module.net[0].weight.data *= 1 + rank
+    return found | {"different models": results(DataLoader(data, 8))}
 
 
 def on_two_ranks(folder):
     trainer = {"devices": 2, "strategy": "ddp"}
     results = {name: run(trainer) for name, run in (EQUAL | CLOSE).items()}
     results["trajectory"] = trajectory(trainer=trainer)
+    results["afterwards"] = afterwards(trainer)
+    results["no room on one rank"] = outcome(trainer, Cramped, estimator=Exact())
     half = partial(loader, batch_size=8)
     results["shared sample"] = tuned(None, half(96), trainer, max_examples=32).history[-1][
         "n_examples"
@@ -210,9 +251,11 @@ def on_two_ranks(folder):
 
 def spawned(folder, strategy):
     module, saver = Robust(), ModelCheckpoint(folder)
+    callback = tuner(likelihood=None, **DETERMINISTIC)
+    fit(Robust(), callback, max_epochs=1)  # The main process's tuner holds an earlier fit's values.
     trainer = fit(
         module,
-        tuner(likelihood=None, **DETERMINISTIC),
+        callback,
         saver,
         data=loader(batch_size=24),  # One step an epoch, so that shuffling does not matter.
         devices=2,
@@ -224,6 +267,8 @@ def spawned(folder, strategy):
         "metrics": trainer.callback_metrics,
         "checkpoint": saver.best_model_path,
     }
+    found["history"] = callback.history
+    found["evidence"] = callback.evidence(module, loader(), estimator=KFAC()).value
     torch.save(found, folder / "main.pt")
 
 

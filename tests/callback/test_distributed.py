@@ -11,11 +11,12 @@ from pytest import approx
 
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError
+from lightning_marglik.estimators import KFAC, Exact
 from tests.callback import scenarios
 from tests.callback.test_trajectories import assert_is_pinned
 from tests.modules import Plain, fit, loader, tuner
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = [pytest.mark.xdist_group("distributed"), pytest.mark.unwrapped]
 ROOT = Path(__file__).parents[2]
 
 
@@ -51,6 +52,28 @@ def test_two_ranks_take_their_pinned_course(ranks):
     assert_is_pinned("two ranks", ranks[0]["trajectory"])
 
 
+@pytest.mark.parametrize("case", ["all of the data", "a shard each"])
+def test_ranks_share_the_evidence_and_the_posterior(case, ranks):
+    alone, passes = ranks[0]["afterwards"]["the first alone"]
+    for rank in ranks:
+        found, own_passes = rank["afterwards"][case]
+        assert found[:-1] == approx(alone[:-1], rel=1e-4)
+        assert found[-1] == (approx(alone[-1], rel=0.02) if case == "all of the data" else None)
+        assert own_passes < 0.7 * passes
+
+
+def test_ranks_with_different_models_work_alone(ranks):
+    values = [rank["afterwards"]["different models"][0][0] for rank in ranks]
+    assert values[0] == approx(ranks[0]["afterwards"]["the first alone"][0][0])
+    assert values[1] != approx(values[0], rel=1e-2)
+
+
+def test_ranks_take_smaller_pieces_together(ranks):
+    alone = scenarios.outcome({"devices": 1}, estimator=Exact())
+    for rank in ranks:
+        torch.testing.assert_close(rank["no room on one rank"], alone, rtol=1e-3, atol=1e-5)
+
+
 def test_hand_made_shards_need_n_data(ranks):
     assert all("n_data=" in rank["own shards"] for rank in ranks)
 
@@ -84,8 +107,13 @@ def test_results_reach_the_main_process(strategy, tmp_path):
         alone.hyperparameters["prior_precision"].item(), rel=1e-3
     )
 
+    assert found["evidence"] == approx(
+        alone.evidence(module, loader(), estimator=KFAC()).value, rel=1e-3
+    )
+
     rebuilt = MarginalLikelihoodTuner()
     rebuilt.load_state_dict(torch.load(found["checkpoint"])["callbacks"][rebuilt.state_key])
+    assert found["history"] == rebuilt.history
     assert [r["value"] for r in rebuilt.history] == approx(
         [r["value"] for r in alone.history], rel=1e-3
     )

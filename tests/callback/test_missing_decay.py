@@ -227,7 +227,7 @@ def test_a_numerical_failure_skips_one_update(error):
     with pytest.warns(UserWarning, match="skipped the update of epoch 1.*ill-conditioned"):
         callback = tuned(module, estimator=Failing())
     assert [record["epoch"] for record in callback.history] == [0, 2]
-    assert "failed numerically, and changed nothing: 1" in str(callback.report())
+    assert "with a warning, and changed nothing: 1" in str(callback.report())
 
 
 def test_a_vanishing_factor_fails_no_update():

@@ -356,3 +356,79 @@ def test_weights_for_each_position(class_dim):
     )
     run = partial(tuned, data=data, likelihood=None, prior="fixed", estimator=Exact())
     assert_same_history(run(module), run(described))
+
+
+class Heads(Spelled):
+    def __init__(self, step, term=None):
+        super().__init__(step, term)
+        torch.manual_seed(0)
+        self.other = nn.Linear(8, 2)
+
+    def hidden(self, b):
+        return self.net[:2](b.x)
+
+
+def penalised_slope(m, b):
+    x = b.x.clone().requires_grad_()
+    z = m(x)
+    (slope,) = torch.autograd.grad(z.sum(), x, create_graph=True)
+    return F.cross_entropy(z, b.y) + 0.1 * slope.square().mean()
+
+
+def adversarial(m, b):
+    x = b.x.clone().requires_grad_()
+    F.cross_entropy(m(x), b.y).backward(inputs=[x])
+    return F.cross_entropy(m(b.x + 0 * x.grad), b.y)
+
+
+def ramped(m, b):
+    aside = F.cross_entropy(m.other(m.hidden(b)), b.y % 2)
+    return F.cross_entropy(m(b.x), b.y) + 0.1 * min(1, m.global_step) * aside
+
+
+def towards_zero(loss, m, b):
+    return 1e-3 * loss(m.hidden(b), torch.zeros(len(b.x), 8))
+
+
+AMONG_OTHERS = {
+    "a penalty that comes first": (
+        lambda m, b: towards_zero(F.l1_loss, m, b) + F.mse_loss(m(b.x), b.t),
+        SQUARED,
+    ),
+    "a penalty of the same kind": (
+        lambda m, b: F.mse_loss(m(b.x), b.t) + towards_zero(F.mse_loss, m, b),
+        SQUARED,
+    ),
+    "a penalty beside a loss by hand": (
+        lambda m, b: (m(b.x) - b.t).square().mean() + towards_zero(F.l1_loss, m, b),
+        SQUARED,
+    ),
+    "a term that grows from nothing": (ramped, cross_entropy()),
+    "a gradient penalty": (penalised_slope, cross_entropy()),
+    "a backward pass for the inputs": (adversarial, cross_entropy()),
+    "dropout as a function": (
+        lambda m, b: F.cross_entropy(m.net[2](F.dropout(m.hidden(b), 0.5, m.training)), b.y),
+        cross_entropy(),
+    ),
+    "a loop over the examples": (
+        lambda m, b: (
+            sum(F.cross_entropy(m(x[None]), y[None]) for x, y in zip(b.x, b.y, strict=True))
+            / len(b.x)
+        ),
+        cross_entropy(),
+    ),
+    "two views": (
+        lambda m, b: (F.cross_entropy(m(b.x), b.y) + F.cross_entropy(m(b.x + 0), b.y)) / 2,
+        cross_entropy(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AMONG_OTHERS)
+def test_the_datas_term_is_found_among_others(name):
+    step, (likelihood, term) = AMONG_OTHERS[name]
+    options = {"likelihood": None, "prior": "fixed", "estimator": Exact(), "check_loss": False}
+    found = tuned(Heads(step), DATA, **options)
+    described = Heads(step, term)
+    described.declared = likelihood()
+    assert_same_history(found, tuned(described, DATA, **options))

@@ -26,6 +26,12 @@ class Reversal(torch.autograd.Function):
         return gradient
 
 
+def changed_unseen(z, b):
+    with torch.no_grad():
+        z[:, 2] -= 3
+    return F.cross_entropy(z, b.y)
+
+
 def focal(z, b):
     losses = each(z, b.y)
     return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
@@ -39,6 +45,7 @@ def focal(z, b):
         (lambda z, b: (z - b.t).cosh().log().mean(), r"The loss in .* not a lik.*`Likelihood`"),
         (lambda z, b: F.mse_loss(z, z.flip(0)), "against fixed targets"),
         (lambda z, b: (z - b.t).abs().pow(1.5).mean(), "not a likelihood"),
+        (changed_unseen, "no_grad"),
         (focal, r"focal loss.*FromLoss"),
         (lambda z, b: (each(z, b.y) * (b.w - 1)).mean(), "negative"),
         (lambda z, b: F.nll_loss(z, b.y), r"log probabilities.*F\.cross_entropy"),
@@ -54,7 +61,16 @@ def test_a_loss_is_refused_with_its_cause(loss, message):
     with pytest.raises(SetupError, match=message):
         tuned(module, DATA, likelihood=None)
     assert module.global_step == 0
-    assert not any({"forward", "training_step"} & set(vars(each)) for each in module.modules())
+    assert not any({"_call_impl", "training_step"} & set(vars(each)) for each in module.modules())
+
+
+def test_a_module_that_is_called_with_other_weights():
+    def step(m, b):
+        tripled = {name: 3 * weight for name, weight in m.net.named_parameters()}
+        return F.cross_entropy(torch.func.functional_call(m.net, tripled, b.x), b.y)
+
+    with pytest.raises(SetupError, match=r"torch\.func"):
+        tuned(Spelled(step), DATA, likelihood=None)
 
 
 def test_a_softmax_after_a_direct_call_of_forward():

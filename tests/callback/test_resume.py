@@ -115,6 +115,7 @@ class Kill(L.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.unwrapped
 def test_after_a_killed_process():
     script = "from tests.callback.test_resume import *; run(Kill(), saver(every_n_train_steps=3))"
     environment = os.environ | {"PYTHONPATH": str(FIXTURES.parents[1])}

@@ -201,6 +201,7 @@ trainer:
     assert callback.history == expected.history
 
 
+@pytest.mark.unwrapped
 def test_the_pytorch_lightning_namespace():
     class Old(pl.LightningModule):
         def __init__(self):

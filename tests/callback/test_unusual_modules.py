@@ -163,6 +163,8 @@ def test_an_attribute_that_forward_sets_is_left_alone():
 )
 def test_unusual_layers_tune_and_predict(net):
     module = Plain(net())
+    if "strategy" in QUIET and isinstance(module.net, nn.LazyLinear):
+        pytest.skip("DDP refuses lazy layers")
     callback = tuned(module)
     assert callback.history[-1]["n_weights"] == len(weights(module))
     assert callback.posterior(module, loader()).predict(blobs().tensors[0]).probs.shape == (48, 3)

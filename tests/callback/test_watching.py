@@ -1,5 +1,7 @@
 """Reading the step changes nothing in it, and its side effects happen once."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torchmetrics import Accuracy
 from lightning_marglik import Posterior, log_evidence
 from lightning_marglik.estimators import Exact
 from lightning_marglik.likelihoods import Categorical, StudentT
-from tests.callback.test_reading import DATA, MULTIPLES, STEPS, Spelled, X, on_output
+from tests.callback.test_reading import DATA, MULTIPLES, STEPS, Heads, Spelled, X, on_output
 from tests.modules import Plain, fit, loader, mlp, precision, tuned, tuner, weights
 
 OUTSIDE = []
@@ -139,3 +141,57 @@ def test_a_prediction_follows_the_step_to_its_loss(name, mean, tmp_path):
     )
     if name == "gaussian nll":
         torch.testing.assert_close(prediction.variance, F.softplus(z[:, 1]), rtol=1e-3, atol=0)
+
+
+def masked(m, b):
+    return F.cross_entropy(m(b.x)[b.w > 1], b.y[b.w > 1])
+
+
+def aside_first(m, b):
+    aside = F.cross_entropy(m.other(m.hidden(b)), b.y % 2)
+    return F.cross_entropy(m(b.x), b.y) + 0.1 * aside
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        masked,
+        aside_first,
+        lambda m, b: F.cross_entropy(m.net[2](m.net[0](2 * b.x).tanh().view(len(b.x), -1)), b.y),
+    ],
+)
+@pytest.mark.parametrize("rows", [5, 16, 32])
+def test_a_prediction_has_a_row_of_the_main_head_for_each_input(step, rows):
+    module = Heads(step)
+    probs = tuned(module, DATA, likelihood=None).posterior(module, DATA).predict(X[:rows]).probs
+    assert probs.shape == (rows, 3)
+    assert (probs.argmax(1) == module(X[:rows]).argmax(1)).float().mean() >= 0.8
+
+
+def test_a_module_that_is_copied_in_the_step_is_an_ordinary_copy():
+    def step(m, b):
+        teachers.append(copy.deepcopy(m.net))
+        return F.cross_entropy(m(b.x), b.y) + 0 * teachers[0](b.x).sum().detach()
+
+    teachers, module = [], Spelled(step)
+    tuned(module, DATA, likelihood=None)
+    assert torch.equal(teachers[0](X), mlp()(X))
+
+
+def test_the_evidence_afterwards_steps_no_scheduler():
+    class Manual(Plain):
+        def training_step(self, batch):
+            self.lr_schedulers().step()
+            self.manual_backward(F.cross_entropy(self(batch[0]), batch[1]))
+            self.optimizers().step()
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, 0.01)
+        return [made], [torch.optim.lr_scheduler.ExponentialLR(made, 0.9)]
+
+    module = Manual(optimizer=optimizer)
+    module.automatic_optimization = False
+    with pytest.warns(UserWarning, match="lr_scheduler.step"):
+        callback = tuned(module, likelihood=None)
+    callback.evidence(module, loader(), estimator=Exact())
+    assert module.lr_schedulers().last_epoch == 9

@@ -29,7 +29,7 @@ class Operation:
         tangent: Its forward derivative, if torch's way to that is slow.
     """
 
-    rules: Mapping[int, Callable[[Saved, int], Rule]] = field(default_factory=dict)
+    rules: Mapping[int, Callable[[Saved, int], Rule | None]] = field(default_factory=dict)
     prepares: bool = False
     rearranges: bool = False
     adds: bool = False
@@ -92,17 +92,23 @@ OPERATIONS: dict[str, Operation] = {
             {0: partial(Matmul, other="mat2", is_left=True), 1: partial(Matmul, other="self")}
         ),
     ),
+    "LinearBackward0": Operation({1: rules.WholeLinear, 2: Broadcast}),  # Apple's GPUs.
     "MvBackward0": Operation({1: partial(rules.VectorProduct, other="self")}),
     "ConvolutionBackward0": Operation(
         {1: rules.convolution, 2: PerChannel}, tangent=tangents.convolution
     ),
     "EmbeddingBackward0": Operation({0: rules.Lookup}, prepares=True),
+    **dict.fromkeys(
+        ("ThnnFusedLstmCellBackward0", "ThnnFusedGruCellBackward0"),  # CUDA and ROCm.
+        Operation({3: rules.gate_bias, 4: rules.gate_bias}),
+    ),
     "PreluKernelBackward0": Operation(
         {1: partial(Broadcast, other=lambda saved: saved.self.clamp(max=0))}
     ),
     # Normalisations
     "NativeBatchNormBackward0": _BATCH_NORM,
     "CudnnBatchNormBackward0": _BATCH_NORM,
+    "MiopenBatchNormBackward0": _BATCH_NORM,
     "NativeGroupNormBackward0": Operation(
         {1: partial(PerChannel, other=rules.row_normalized), 2: PerChannel}, degree=_power(0)
     ),
@@ -111,7 +117,9 @@ OPERATIONS: dict[str, Operation] = {
         degree=_power(0),
         tangent=tangents.layer_norm,
     ),
-    "FusedRmsNormBackward0": Operation(degree=_power(0)),
+    "FusedRmsNormBackward0": Operation(
+        {1: partial(Broadcast, other=rules.rms_normalized)}, degree=_power(0)
+    ),
     # Arithmetic, of which other normalisations are made
     "AddBackward0": Operation(
         {0: Broadcast, 1: lambda saved, slot: Broadcast(saved, slot, factor=saved.alpha)},
@@ -138,7 +146,7 @@ OPERATIONS: dict[str, Operation] = {
         for name, variant in (
             *(("Mean", 1), ("Sum", 1), ("LinalgVectorNorm", 0), ("ClampMin", 0), ("ToCopy", 0)),
             *(("Relu", 0), ("LeakyRelu", 0), ("LeakyRelu", 1)),
-            *(("MaxPool2DWithIndices", 0), ("AvgPool2D", 0)),
+            *(("MaxPool2DWithIndices", 0), ("MaxPool2D", 0), ("AvgPool2D", 0)),
         )
     },
     # Views and copies

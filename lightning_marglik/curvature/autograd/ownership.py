@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_marglik.devices import normal_like
+
 
 @dataclass(frozen=True)
 class Ownership:
@@ -39,8 +41,7 @@ class Ownership:
 def sketch(rows: Tensor) -> Tensor:
     """A few random sums of each row, the same in every call. They scale as the row does."""
     rows = rows.flatten(1)
-    mixer = torch.randn(rows.shape[1], 4, generator=torch.Generator().manual_seed(1))
-    return rows @ mixer.to(rows)
+    return rows @ normal_like((rows.shape[1], 4), rows, seed=1)
 
 
 def measure(plain: Tensor, numbered: Tensor, examples: int) -> Ownership | None:

@@ -21,14 +21,16 @@ class Rule(ABC):
     """One operand of one operation in the autograd graph.
 
     Attributes:
+        node: The operation at whose result the gradient is read. It is seldom another one.
         shape: The operand's shape.
         output_shape: That of the operation's result.
     """
 
-    def __init__(self, saved: Saved, slot: int) -> None:
-        self.node = saved.node
+    def __init__(self, saved: Saved, slot: int, node: Any = None) -> None:
+        self.node = node or saved.node
         self.saved = saved
-        producer, result = self.node.next_functions[slot]
+        self.slot = slot
+        producer, result = saved.node.next_functions[slot]
         self.shape = result_shapes(producer)[result]
         self.output_shape = result_shapes(self.node)[0]
 
@@ -107,6 +109,19 @@ class VectorProduct(Matmul):
         return super().rows(delta[:, None])
 
 
+class WholeLinear(Matmul):
+    """``F.linear`` as one operation, which it is on Apple's GPUs."""
+
+    def __init__(self, saved: Saved, slot: int) -> None:
+        super().__init__(saved, slot, other="input")
+
+    def as_operand(self, matrices: Tensor) -> Tensor:
+        return matrices.reshape(*matrices.shape[:-3], *self.shape)
+
+    def _rows(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, 1, 1, tensor.shape[-1])
+
+
 class Convolution(Product):
     """A convolution in any number of dimensions, as a product with patches of its input."""
 
@@ -178,8 +193,9 @@ class Broadcast(Rule):
         other: Callable[[Saved], Tensor] | None = None,
         *,
         factor: float = 1,
+        node: Any = None,
     ) -> None:
-        super().__init__(saved, slot)
+        super().__init__(saved, slot, node)
         self.other = other
         self.factor = factor
         leading = (1,) * (len(self.output_shape) - len(self.shape))
@@ -266,8 +282,22 @@ def row_normalized(saved: Saved) -> Tensor:
     return _standardized(x.reshape(inverse_std.numel(), -1), inverse_std).reshape(x.shape)
 
 
+def rms_normalized(saved: Saved) -> Tensor:
+    """What a fused RMSNorm's gain multiplies. Its epsilon is found as in ``_standardized``."""
+    rows = saved.input.reshape(saved.result1.numel(), -1)
+    squares = rows.square().mean(-1, keepdim=True)
+    inverse = (saved.result1.detach().reshape(-1, 1) ** -2 + squares - squares.detach()).rsqrt()
+    return (rows * inverse).reshape(saved.input.shape)
+
+
+def gate_bias(saved: Saved, slot: int) -> Rule | None:
+    """A fused recurrent cell adds each bias to the product that it takes three inputs earlier."""
+    product, result = saved.node.next_functions[slot - 3]
+    return Broadcast(saved, slot, node=product) if product and not result else None
+
+
 def batch_norm_epsilon(saved: Saved) -> float:
-    """cuDNN's operation has another name for it."""
+    """cuDNN and MIOpen have another name for it."""
     return saved.eps if hasattr(saved, "eps") else saved.epsilon
 
 

@@ -14,7 +14,8 @@ from torch.autograd.graph import GradientEdge, Node
 from lightning_marglik.curvature.autograd.graph import Consumer, Graph, read_saved, result_shapes
 from lightning_marglik.curvature.autograd.operations import TRANSPOSE, operation, rearranges
 from lightning_marglik.curvature.autograd.ownership import Ownership, measure, sketch
-from lightning_marglik.curvature.autograd.rules import Broadcast, Matmul, Product, Rule
+from lightning_marglik.curvature.autograd.rules import Broadcast, Matmul, Product, Rule, WholeLinear
+from lightning_marglik.devices import chunk, normal_like
 from lightning_marglik.likelihoods.base import at_least_float32
 
 Path = tuple[tuple[Any, int], ...]
@@ -32,6 +33,7 @@ class Site:
         rule: Of the operation at which the weight meets them.
         path: The operations that prepare the weight for it.
         ownership: Which rows are whose.
+        device: The weight's.
         onward: For a product, the rearrangements of its result and then the sum that takes them,
             if that is all that happens to it.
     """
@@ -39,8 +41,13 @@ class Site:
     rule: Rule
     path: Path
     ownership: Ownership
+    device: torch.device
     onward: tuple[Node, ...] = ()
     _kept: Tensor | None = None
+
+    @property
+    def _part(self) -> int:
+        return chunk(_PART, self.device)
 
     @cached_property
     def is_direct(self) -> bool:
@@ -50,8 +57,10 @@ class Site:
     @property
     def is_as_in_linear(self) -> bool:
         """Whether the weight is ``(outputs, inputs)``, and used as ``F.linear`` would."""
-        is_right = isinstance(self.rule, Matmul) and not self.rule.is_left
-        return is_right and [node.name() for node, _ in self.path] == [TRANSPOSE]
+        path = [node.name() for node, _ in self.path]
+        if isinstance(self.rule, WholeLinear):
+            return not path
+        return isinstance(self.rule, Matmul) and not self.rule.is_left and path == [TRANSPOSE]
 
     def sides(self) -> tuple[int, int, int]:
         """A product's groups, and the outputs and the inputs of each."""
@@ -74,14 +83,14 @@ class Site:
         inputs = self.rule.expand(
             at_least_float32(inputs) if inputs.is_floating_point() else inputs
         )
-        if len(inputs) == self.ownership.examples and inputs.numel() <= _PART:
+        if len(inputs) == self.ownership.examples and inputs.numel() <= self._part:
             self._kept = inputs
         return inputs
 
     def parts(self, extra: int = 0) -> list[slice]:
         """Runs of examples whose inputs, and ``extra`` numbers for each, stay in the cache."""
         examples = self.ownership.examples
-        size = max(1, _PART // max(1, extra, self.rule.expanded_size() // examples))
+        size = max(1, self._part // max(1, extra, self.rule.expanded_size() // examples))
         return [slice(start, start + size) for start in range(0, examples, size)]
 
     def rows(self, delta: Tensor) -> Tensor:
@@ -137,17 +146,22 @@ class SiteFinder:
         uses = {name: graph.uses(weight) for name, weight in weights.items() if weight in graph}
         operands = [pair for consumers in uses.values() for pair in _reachable(graph, consumers)]
         saved = read_saved(node for node, _ in operands)
-        rules = {(n, slot): operation(n).rules[slot](saved[n], slot) for n, slot in operands}
+        made = {(n, slot): operation(n).rules[slot](saved[n], slot) for n, slot in operands}
+        rules = {operand: rule for operand, rule in made.items() if rule}
         owners = dict(zip(rules, self._ownership(output, list(rules.values())), strict=True))
-        owned = {key: (rules[key], owner) for key, owner in owners.items() if owner}
+        owned = {key: (rules[key], owner, output.device) for key, owner in owners.items() if owner}
         return {name: _follow(graph, owned, first, ()) or None for name, first in uses.items()}
 
     def _ownership(self, output: Tensor, rules: list[Rule]) -> list[Ownership | None]:
         key = (output.shape, *((r.node.name(), r.shape, *r.output_shape) for r in rules))
         if key in self._known or not rules:
             return self._known.get(key, [])
-        probe = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
-        factors = torch.arange(1, len(output) + 1).to(output).reshape(-1, *[1] * (output.ndim - 1))
+        probe = normal_like(output.shape, output, seed=0)
+        factors = (
+            torch.arange(1, len(output) + 1, device=output.device)
+            .to(output)
+            .reshape(-1, *[1] * (output.ndim - 1))
+        )
 
         @torch.no_grad()
         def sketches(cotangent: Tensor) -> list[Tensor]:
@@ -194,7 +208,7 @@ def _sketch(rule: Rule, delta: Tensor) -> Tensor:
 
 def _follow(
     graph: Graph,
-    owned: Mapping[tuple[Node, int], tuple[Rule, Ownership]],
+    owned: Mapping[tuple[Node, int], tuple[Rule, Ownership, torch.device]],
     consumers: list[Consumer],
     path: Path,
 ) -> list[Site] | None:
@@ -203,9 +217,9 @@ def _follow(
     for node, slot, result in consumers:
         route = (*path[:-1], (path[-1][0], result)) if path else ()
         if (node, slot) in owned:
-            rule, ownership = owned[node, slot]
+            rule, ownership, device = owned[node, slot]
             onward = _onward(graph, node) if isinstance(rule, Product) else ()
-            sites.append(Site(rule, route, ownership, onward))
+            sites.append(Site(rule, route, ownership, device, onward))
         elif operation(node).prepares and (
             further := _follow(graph, owned, graph.consumers[node], (*route, (node, 0)))
         ):

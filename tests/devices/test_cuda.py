@@ -30,9 +30,9 @@ def on_cuda(test):
     [
         Exact(),
         Diagonal(),
-        KFAC(curvature="fisher"),
-        SLQ(probes=2, steps=20),
-        Chebyshev(probes=2, degree=20),
+        KFAC(),
+        SLQ(),
+        Chebyshev(),
     ],
     ids=lambda e: e.name,
 )
@@ -44,7 +44,10 @@ def test_the_evidence_equals_the_cpus(name, estimator):
         likelihood="categorical",
         estimator=estimator,
     )
-    assert estimate(copy.deepcopy(model).cuda()).value == approx(estimate(model).value, rel=1e-3)
+    found, expected = estimate(copy.deepcopy(model).cuda()), estimate(model)
+    noise = 3 * (found.stderr + expected.stderr)  # Each device draws its own probes.
+    assert found.value == approx(expected.value, rel=1e-3, abs=noise)
+    assert found.fallbacks == expected.fallbacks
 
 
 @on_cuda
@@ -56,7 +59,7 @@ def test_cross_validation_equals_the_cpus(name):
         log_evidence(own, dense.in_batches(x, y, 8), **options).cross_validated
         for own in (copy.deepcopy(model).cuda(), model)
     )
-    assert on_gpu == approx(on_cpu, rel=0.02)
+    assert on_gpu == approx(on_cpu, rel=0.2)  # And its own folds.
 
 
 @on_cuda
@@ -67,7 +70,7 @@ def test_tuning_and_prediction_equal_the_cpus(precision, fused):
     for trainer in ({}, {"accelerator": "gpu", "devices": 1, "precision": precision}):
         module = Plain(loss=GeneralizedCrossEntropy(), optimizer=partial(sgd, fused=fused))
         callback = tuned(module, trainer=trainer, likelihood=None)
-        posterior = callback.posterior(module.cuda() if trainer else module, loader())
+        posterior = callback.posterior(module, loader())
         results.append([callback.hyperparameters, posterior.predict(torch.ones(2, 4)).probs.cpu()])
     torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
 
@@ -78,8 +81,24 @@ def test_tf32_is_off_inside_and_back_afterwards():
     try:
         with without_tf32():
             assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+            assert not (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+            with torch.backends.cudnn.flags(enabled=False):  # As some models do in `forward`.
+                pass
+            assert not torch.backends.cudnn.allow_tf32
         assert torch.get_float32_matmul_precision() == "high"
         assert torch.backends.cudnn.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="sets the switch that torch 2.9 added")
+def test_tf32_that_was_set_in_the_newer_way():
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = "tf32"
+    try:
+        with without_tf32():
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
     finally:
         torch.set_float32_matmul_precision("highest")
 
@@ -108,6 +127,7 @@ def reads(estimator, depth, batches):
 @pytest.mark.parametrize("estimator", [KFAC(), Diagonal()], ids=lambda e: e.name)
 def test_a_batch_takes_no_host_read_for_each_layer(estimator):
     """Only the first batch of a shape does, to measure which rows are whose."""
+    reads(estimator, 1, 1)  # The rules are checked once in a process.
     shallow, deep = (reads(estimator, depth, 6) - reads(estimator, depth, 2) for depth in (1, 8))
     assert shallow == deep
 
