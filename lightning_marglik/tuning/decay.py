@@ -129,9 +129,10 @@ class Decay:
             return Amounts(own, shrink=min(change, most))
         return Amounts(own, penalty=min(change * (unit or 1), divisor and most * divisor))
 
-    def unit(self, slot: Slot) -> float | None:
+    def unit(self, slot: Slot, divisors: Mapping[str, float] | None = None) -> float | None:
         """The coupled decay that the optimizer's ``weight_decay=1`` amounts to, if it is known."""
-        return _unit(slot, self.state.dose.divisors)
+        divisors = self.state.dose.divisors if divisors is None else divisors
+        return {Kind.UNKNOWN: None, Kind.COUPLED: 1.0}.get(slot.kind, divisors.get(slot.name))
 
     def by_group(self) -> dict[str, Change]:
         """In each group, the decay of the weights that the tuner has changed most."""
@@ -176,7 +177,7 @@ class Decay:
         present = wanted = 0.0
         for slot, square in zip(slots, torch.stack(squares).tolist() if slots else [], strict=True):
             amounts = self.amounts(slot)
-            unit = _unit(slot, divisors) or 0.0
+            unit = self.unit(slot, divisors) or 0.0
             own = 0.0 if prior.mean else amounts.own
             present += square * (amounts.penalty + unit * (own + amounts.shrink))
             wanted += square * decays[slot.name]
@@ -192,9 +193,3 @@ class Decay:
         key = "weight_decay" + group.removeprefix("prior_precision")
         classes = {type(innermost(optimizer)) for optimizer in self.optimizers}
         return f"{key}/{type(innermost(slot.optimizer)).__name__}" if len(classes) > 1 else key
-
-
-def _unit(slot: Slot, divisors: Mapping[str, float]) -> float | None:
-    if slot.kind is Kind.UNKNOWN:
-        return None
-    return 1.0 if slot.kind is Kind.COUPLED else divisors.get(slot.name)

@@ -41,14 +41,10 @@ def first_state(
     precision = first.ranks.agree(_first_precision(survey.terms[0][0], depth))
     prior = Prior.over(labels, objective.device).at(precision, weights)
 
-    anchors = []
     if settings.prior_mean == "initial":
         prior = replace(prior, mean={name: weight.clone() for name, weight in weights.items()})
-    if not settings.is_fixed:
-        anchors = [
-            {name: weights[name].float().square().sum().item() for name in layer}
-            for layer in laplace.scale_free_layers(first)
-        ]
+    layers = [] if settings.is_fixed else laplace.scale_free_layers(first)
+    anchors = [{n: weights[n].float().square().sum().item() for n in layer} for layer in layers]
     return State(
         prior=prior,
         values={name: h.value.clone() for name, h in objective.hyperparameters.items()},
@@ -58,8 +54,6 @@ def first_state(
         n_data=survey.n_data,
         n_observations=survey.n_observations,
         loss=LossScale(called=[False] * len(survey.scales)),
-        estimator_memory={},
-        hyper_optimizer={},
         offsets=offsets,
     )
 

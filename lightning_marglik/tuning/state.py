@@ -11,6 +11,10 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.priors import Prior
 
+# The fields that a checkpoint holds as they are, and its key for each.
+_SAVED_AS = {name: name for name in ("covered", "anchors", "offsets", "n_data", "n_observations")}
+_SAVED_AS |= {"estimator_memory": "calibration", "hyper_optimizer": "updater"}
+
 
 @dataclass(frozen=True)
 class Dose:
@@ -88,9 +92,9 @@ class State:
     n_data: int
     n_observations: float
     loss: LossScale
-    estimator_memory: dict[str, Any]
-    hyper_optimizer: dict[str, Any]
     offsets: list[str]
+    estimator_memory: dict[str, Any] = field(default_factory=dict)
+    hyper_optimizer: dict[str, Any] = field(default_factory=dict)
     is_tuned: bool = False
 
     @property
@@ -107,21 +111,14 @@ class State:
     def saved(self) -> dict[str, Any]:
         """Tensors and plain values: the parts of a checkpoint that :meth:`loaded` reads."""
         precision = self.prior.precision
-        run = {
+        run = {key: getattr(self, name) for name, key in _SAVED_AS.items()} | {
             "precision": dict(zip(self.prior.names, precision.values.tolist(), strict=True)),
             "group_of": precision.group_of,
             "mean": self.prior.mean,
             "decay": asdict(self.dose),
-            "covered": self.covered,
-            "anchors": self.anchors,
-            "offsets": self.offsets,
-            "n_data": self.n_data,
-            "n_observations": self.n_observations,
             "called": self.loss.called,
             "loss_factor": self.loss.factor,
             "is_read": self.loss.is_read,
-            "calibration": self.estimator_memory,
-            "updater": self.hyper_optimizer,
         }
         return {"hyperparameters": self.hyperparameters(), "run": run}
 
@@ -133,18 +130,11 @@ class State:
         prior = Prior.over({name: labels[i] for name, i in run["group_of"].items()}, device)
         prior = prior.at(run["precision"], run["group_of"])
         values = saved["hyperparameters"]
+        mean = {name: value.to(device) for name, value in run["mean"].items()}
         return cls(
-            prior=replace(
-                prior, mean={name: mean.to(device) for name, mean in run["mean"].items()}
-            ),
+            prior=replace(prior, mean=mean),
             values={name: value for name, value in values.items() if name not in prior.names},
             dose=Dose(**run["decay"]),
-            covered=run["covered"],
-            anchors=run["anchors"],
-            offsets=run["offsets"],
-            n_data=run["n_data"],
-            n_observations=run["n_observations"],
             loss=LossScale(run["called"], run["loss_factor"], run["is_read"]),
-            estimator_memory=run["calibration"],
-            hyper_optimizer=run["updater"],
+            **{name: run[key] for name, key in _SAVED_AS.items()},
         )

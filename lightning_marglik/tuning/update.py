@@ -43,8 +43,7 @@ def update(
         settings: The tuner's.
         hyper_optimizer: Moves the values that have no fixed point.
     """
-    state = decay.state
-    survey = measurement.survey
+    state, survey = decay.state, measurement.survey
     require_used(state.values, measurement.evidence.gradient)
     log_det, norms = _anchored(decay, measurement)
     slopes = _slopes(decay, measurement, log_det, residuals, divisors, settings)
@@ -54,13 +53,11 @@ def update(
     lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
 
     present = measurement.values | {PRIOR: state.prior.precision.values}
-    stepped, optimizer_state = hyper_optimizer.step(
+    values, optimizer_state = hyper_optimizer.step(
         state.hyper_optimizer, present, measurement, replace(log_det, gradient=slopes), norms
     )
-    values = stepped | {
-        name: _noise(name, measurement, log_det).clamp(*bounds)
-        for name, bounds in hyper_optimizer.left_out.items()
-    }
+    for name, bounds in hyper_optimizer.left_out.items():
+        values[name] = _noise(name, measurement, log_det).clamp(*bounds)
     fixed_point = rules.toward(present[PRIOR], lean * log_det.effective_parameters / norms)
     precision = values.pop(PRIOR, fixed_point).clamp(*_PRECISIONS)
     state = replace(
