@@ -44,7 +44,8 @@ def seed_streams(device: torch.device, seed: int) -> None:
 def wait_for(device: torch.device) -> None:
     """Until copies from ``device`` have arrived."""
     if device.type != "cpu":
-        torch.get_device_module(device).synchronize()
+        which = () if device.type == "mps" else (device,)  # Apple has only one.
+        torch.get_device_module(device).synchronize(*which)
 
 
 def chunk(on_cpu: int, device: torch.device) -> int:

@@ -49,6 +49,8 @@ def _those_present(device: torch.device) -> Ranks:
     """
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return Ranks(device)
+    if device.type == "cpu" and dist.get_backend() == "nccl":  # Which sums only on GPUs.
+        return Ranks(device)
     store = dist.PrefixStore("lightning_marglik", _get_default_store())
     verdict = b"alone"
     with suppress(dist.DistError):  # The first rank hosts the store, and may have ended.

@@ -14,6 +14,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Exact
 from tests.callback import scenarios
 from tests.callback.test_trajectories import assert_is_pinned
+from tests.callback.trajectories import trajectory
 from tests.modules import Plain, fit, loader, tuner
 
 pytestmark = [pytest.mark.xdist_group("distributed"), pytest.mark.unwrapped]
@@ -72,6 +73,12 @@ def test_ranks_take_smaller_pieces_together(ranks):
     alone = scenarios.outcome({"devices": 1}, estimator=Exact())
     for rank in ranks:
         torch.testing.assert_close(rank["no room on one rank"], alone, rtol=1e-3, atol=1e-5)
+
+
+def test_the_calibrated_default_and_its_decay_follow_one_process(ranks):
+    """They draw other signs and probes, so they agree only as two seeds do."""
+    for shared, alone in zip(ranks[0]["trajectory"], trajectory(), strict=True):
+        assert shared == approx(alone, rel=0.2)
 
 
 def test_hand_made_shards_need_n_data(ranks):

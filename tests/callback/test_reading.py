@@ -22,7 +22,7 @@ from lightning_marglik.likelihoods import (
     Laplace,
     Poisson,
 )
-from tests.modules import Plain, blobs, mlp, sgd, tuned, weights
+from tests.modules import Plain, blobs, fit, mlp, sgd, tuned, weights
 
 X, Y = blobs(44).tensors  # The last batch is short.
 RANDOM = torch.rand(44, 3, generator=torch.Generator().manual_seed(0))
@@ -432,3 +432,19 @@ def test_the_datas_term_is_found_among_others(name):
     described = Heads(step, term)
     described.declared = likelihood()
     assert_same_history(found, tuned(described, DATA, **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{"likelihood": None}, {"likelihood": "gaussian", "check_loss": False}]
+)
+def test_an_absolute_error_on_raw_targets_does_as_well_as_with_no_tuner(options):
+    x = torch.randn(1200, 4)
+    y = 35 + 15 * x[:, :1].tanh() + 8 * x[:, 1:2] + 3 * torch.randn(1200, 1)
+    data = DataLoader(TensorDataset(x[:200], y[:200]), 50)
+    plain, module = (
+        Plain(mlp(outputs=1), F.l1_loss, partial(torch.optim.AdamW, lr=0.1)) for _ in range(2)
+    )
+    fit(plain, data=data, max_epochs=40)
+    tuned(module, data, {"max_epochs": 40}, burn_in=None, **options)
+    errors = [F.mse_loss(each(x[200:]), y[200:]).sqrt() for each in (module, plain)]
+    assert errors[0] < 1.02 * errors[1] < 8

@@ -274,6 +274,17 @@ def test_evidence_and_posterior_run_where_training_did(estimator):
     assert results[0] == approx(results[1], rel=1e-3)
 
 
+def test_the_device_takes_larger_chunks():
+    runs = on_both(Plain)
+    counts = []
+    for module, callback in runs:
+        posterior, calls = callback.posterior(module, loader()), []
+        posterior.model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        posterior.predict(torch.zeros(1000, 4))
+        counts.append(len(calls))
+    assert counts == [8, 1]
+
+
 def test_the_devices_random_stream_is_left_alone():
     results = []
     for options in {"burn_in": 0}, {"burn_in": 9}:
