@@ -17,7 +17,7 @@ from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.curvature.autograd.scale import scale_free
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
-from lightning_marglik.errors import NonFiniteError, numerical_failures, room_failures
+from lightning_marglik.errors import NonFiniteError, numerical_failures
 from lightning_marglik.estimators import LogDet, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.likelihoods import Gaussian
@@ -89,7 +89,6 @@ class Laplace:
         chosen = [name for name in self.subset if name in wanted]
         with (
             guarded(self.objective, chosen, sample.ranks) as weights,
-            room_failures(),
             numerical_failures() if is_skippable else nullcontext(),
         ):
             yield Curvature(self.objective, weights, sample)

@@ -76,6 +76,12 @@ class Objective:
         for name, value in values.items():
             self.hyperparameters[name].value.copy_(value)
 
+    def pieces(self, batches: list[Snapshot], count: int) -> list[Snapshot]:
+        """Each of ``batches`` in up to ``count`` pieces."""
+        if count > 1 and self.reader and len(self.reader.places) > 1:
+            raise SetupError("the step's terms might be weighed otherwise in a smaller batch.")
+        return [piece for batch in batches for piece in batch.pieces(count)]
+
     def terms(self, batch: Snapshot) -> list[Term]:
         """Run the model on ``batch``."""
         if self.reader and isinstance(batch, Tape):

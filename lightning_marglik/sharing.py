@@ -12,7 +12,6 @@ from torch.distributed.distributed_c10d import _get_default_store
 from torch.utils.data import DistributedSampler
 
 from lightning_marglik.curvature import Sample
-from lightning_marglik.devices import wait_for
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.watching.reservoir import Draw, without_padding
 
@@ -24,7 +23,6 @@ def shared(own: Sample, model: nn.Module, loader: Any, request: str) -> Sample:
     ranks = _those_present(own.ranks.device)
     if ranks.size == 1:
         return own
-    wait_for(ranks.device)
     is_shard = isinstance(getattr(loader, "sampler", None), DistributedSampler)
     data = [] if is_shard else [_mark(*batch.tree.tensors) for batch in own.batches]
     if is_shard:

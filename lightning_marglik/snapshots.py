@@ -30,14 +30,14 @@ class Snapshot:
     real: int | None = None
 
     @classmethod
-    def of(cls, batch: Any, *, copy: bool = True) -> "Snapshot":
+    def of(cls, batch: Any, *, copy: bool = True, waits: bool = False) -> "Snapshot":
         """Of a batch as the model takes it. Each tensor will go back to where it was.
 
-        The copies do not hold the step up, and :meth:`restored` waits for them.
+        Unless it ``waits``, the copies are in pinned memory, and :meth:`restored` waits for them.
         """
         tree = Tree.of(batch)
         on_host = [tensor.is_cpu for tensor in tree.tensors]
-        copies = tree.map(lambda t: t.detach().to("cpu", non_blocking=True, copy=copy))
+        copies = tree.map(lambda t: t.detach().to("cpu", non_blocking=not waits, copy=copy))
         return cls(copies, examples_in(tree), on_host)
 
     @classmethod

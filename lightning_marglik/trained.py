@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from lightning_marglik.batches import transferred
 from lightning_marglik.cross_validation import bytes_per_fold, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.errors import MarglikError, SetupError
+from lightning_marglik.errors import (
+    NonFiniteError,
+    SetupError,
+    TooLargeError,
+    numerical_failures,
+    room_failures,
+)
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import declared
@@ -98,14 +104,18 @@ def assess(
     chosen = estimator or Auto(precise=True)
     evidence = laplace.measure(curvature, prior, chosen).evidence
     if cross_validate or (cross_validate is None and estimator is None):
-        # A ValueError is a likelihood's answer to outputs that have left its domain.
-        optional = nullcontext() if cross_validate else suppress(MarglikError, ValueError)
+        optional = (
+            nullcontext() if cross_validate else suppress(SetupError, TooLargeError, NonFiniteError)
+        )
         ranks = curvature.ranks
-        with optional, ranks.together():
+        with optional, ranks.together(), room_failures():
             if ranks.size > 1:
                 curvature = Curvature(curvature.objective, curvature.weights, whole)
             chosen.require_memory(bytes_per_fold(curvature), "`cross_validate=False`")
-            value, stderr = cross_validated(curvature, prior.precision, chosen.max_memory, ranks)
+            with numerical_failures():  # Outputs may leave the likelihood's domain.
+                value, stderr = cross_validated(
+                    curvature, prior.precision, chosen.max_memory, ranks
+                )
             return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
     return evidence
 
@@ -153,7 +163,9 @@ def at_tuned_values(
     state = State.loaded(saved, objective.device)
     if missing := [name for name in state.covered if name not in objective.parameters]:
         raise SetupError(f"This is not the model that was tuned: it lacks {missing}.")
-    given = [Snapshot.of(transferred(batch, model, objective.device)) for batch in loader]
+    given = [
+        Snapshot.of(transferred(batch, model, objective.device), waits=True) for batch in loader
+    ]
     if not settings.n_data:
         given = [counted(batch, loader, index) for index, batch in enumerate(given)]
     batches = given

@@ -68,7 +68,7 @@ def assembled(
         batch = batch if objective.reader else step.batch
         if not settings.n_data:
             batch = counted(batch, trainer.train_dataloader, step.index)
-        first = trainers.sample(trainer, settings, [batch], pieces)
+        first = trainers.sample(trainer, settings, objective.pieces([batch], pieces))
         laplace = Laplace(objective, settings.subset, trainable, first)
         offsets = saved["run"]["offsets"] if saved else find_offsets(laplace, first, trainable)
         laplace.subset = [name for name in laplace.subset if name not in offsets]
@@ -87,17 +87,17 @@ def assembled(
             plan = settings.estimator.prepare(curvature, growth)
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
         factor = survey.loss_factor
-        if pieces > 1:  # A piece has another sum. The whole fits, with the graph of one weight.
-            with laplace.open(trainers.sample(trainer, settings, [batch]), survey.used[-1:]) as one:
-                factor = one.survey().loss_factor
+        if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
+            whole = trainers.sample(trainer, settings, [batch])
+            with laplace.open(whole, laplace.last_layer(first, trainable)) as curvature:
+                factor = curvature.survey().loss_factor
         if trainers.may_unfreeze(trainer):
             _require_room_to_unfreeze(settings, laplace, first, growth)
         if saved:
             state = resumed_state(settings, laplace, saved)
             objective.assign(state.values)
         else:
-            if objective.likelihood and objective.hyperparameters:
-                start_from(objective.likelihood, survey.terms[0][0].target, ranks)
+            start_from(objective, survey.terms[0][0].target, ranks)
             state = first_state(settings, laplace, first, survey, trainer.optimizers, offsets)
     terms = survey.terms[0]
     loss = replace(state.loss, is_read=is_read)

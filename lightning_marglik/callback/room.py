@@ -20,23 +20,23 @@ class Room:
     def __init__(self) -> None:
         self._pieces = 1
 
-    def fit(self, work: Callable[[int], T]) -> T:
-        """The result of ``work(pieces)``, for the fewest pieces with which it finishes."""
+    def fit(self, work: Callable[[int], T], failure: type[Exception] = OutOfRoomError) -> T:
+        """The result of ``work(pieces)`` for the fewest pieces that fit, or else a ``failure``."""
         pieces = self._pieces
         while True:
             try:
                 result = work(pieces)
             except OutOfRoomError:
                 if pieces >= _MOST_PIECES:
-                    cause = f"It ran out of memory, even with each batch in {pieces} pieces."
+                    cause = f"The tuner ran out of memory, even with each batch in {pieces} pieces."
                     break
             except Exception as error:
                 if pieces == self._pieces:
                     raise
-                cause = f"It ran out of memory, and pieces of a batch failed: {error}"
+                cause = f"The tuner ran out of memory, and pieces of a batch failed: {error}"
                 break
             else:
                 self._pieces = pieces
                 return result
             pieces *= 2  # Outside the handler, whose traceback would hold the tensors.
-        raise OutOfRoomError(f"{cause} {_WAY_OUT}")
+        raise failure(f"{cause} {_WAY_OUT}")

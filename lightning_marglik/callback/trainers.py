@@ -60,12 +60,11 @@ def may_unfreeze(trainer: Any) -> bool:
     return any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks)
 
 
-def sample(trainer: Any, settings: Settings, batches: list[Snapshot], pieces: int = 1) -> Sample:
+def sample(trainer: Any, settings: Settings, batches: list[Snapshot]) -> Sample:
     """The seed follows from the step, so a resumed run draws what the whole run would have."""
     seed = random.Random(f"{settings.seed} {trainer.global_step}").getrandbits(31)
     size = settings.n_data or training_size(trainer)  # Loaders may be reloaded.
-    parts = [part for batch in batches for part in batch.pieces(pieces)]
-    return Sample(parts, ranks(trainer), None if isinstance(size, str) else int(size), seed)
+    return Sample(batches, ranks(trainer), None if isinstance(size, str) else int(size), seed)
 
 
 def follow_checkpoint_editors(trainer: Any, tuner: Any) -> None:

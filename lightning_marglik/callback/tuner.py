@@ -20,7 +20,7 @@ from lightning_marglik.callback.room import Room
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.devices import moved
-from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.errors import NonFiniteError, TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
@@ -260,8 +260,7 @@ class MarginalLikelihoodTuner(Callback):
         self._end_first_step()
         if not self._parts and not any(map(is_lazy, pl_module.parameters())):
             objective = Objective(pl_module, self.settings.likelihood, self.settings.temperature)
-            ranks = None if self._saved else trainers.ranks(trainer)
-            self._first = FirstStep(objective, batch, batch_idx, ranks)
+            self._first = FirstStep(objective, batch, batch_idx, is_new=not self._saved)
             self._start(trainer)
         if not (parts := self._parts):
             return
@@ -366,7 +365,7 @@ class MarginalLikelihoodTuner(Callback):
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the results and the saved state, and no hold on the Trainer."""
         self._saved = self.state_dict()  # Its tensors must live until spawned processes have them.
-        return vars(self) | {"_first": None, "_parts": None, "_schedule": None}
+        return vars(self) | {"_first": None, "_parts": None, "_schedule": None, "_device": None}
 
     def _collect(self) -> None:
         """Take over the results of a fit that ran in spawned processes."""
@@ -393,9 +392,11 @@ class MarginalLikelihoodTuner(Callback):
         with first.taken() as batch, self._skipping("a batch at start-up"):
             if batch:
                 arguments = trainer, self.settings, self._saved, self._schedule, first, batch
-                self._parts = parts = self._room.fit(partial(assembled, *arguments))
+                self._parts = parts = self._room.fit(partial(assembled, *arguments), TooLargeError)
                 if first.recorder and not self.settings.is_fixed:
                     parts.penalty.join_step()
+        if batch and not self._parts:  # The next step gets its turn.
+            self._end_first_step()
 
     def _end_first_step(self) -> None:
         if self._first:
@@ -464,7 +465,8 @@ class MarginalLikelihoodTuner(Callback):
     def _sampled(self, trainer: Any, parts: Parts, pieces: int) -> Iterator[Curvature]:
         """The curvature of the reservoir's batches."""
         self._adopt(trainer, parts, parts.state)  # The user's own decay may have moved.
-        sample = trainers.sample(trainer, self.settings, parts.sampler.reservoir.batches(), pieces)
+        batches = parts.laplace.objective.pieces(parts.sampler.reservoir.batches(), pieces)
+        sample = trainers.sample(trainer, self.settings, batches)
         trainable = trained(parts.laplace.objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
             sample = replace(sample, memory=parts.state.estimator_memory, tick=tick)

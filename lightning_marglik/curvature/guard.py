@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_marglik.curvature.isolation import detached_wide, isolate, set_until_exit
 from lightning_marglik.devices import random_states, set_random_states
+from lightning_marglik.errors import room_failures
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 
@@ -28,7 +29,7 @@ def guarded(
     """
     model = objective.model
     device = objective.device
-    with ExitStack() as stack:
+    with ranks.together(), room_failures(), ExitStack() as stack:
         stack.callback(set_random_states, device, random_states(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -43,7 +44,7 @@ def guarded(
         for hyperparameter in objective.hyperparameters.values():
             leaf = hyperparameter.value.detach().clone().requires_grad_()
             set_until_exit(stack, hyperparameter, "value", leaf)
-        with torch.no_grad(), ranks.together():
+        with torch.no_grad():
             _share_running_statistics(model, ranks)
             yield {name: stand_ins[objective.parameters[name]] for name in names}
 

@@ -3,7 +3,7 @@
 Each kind of operation or layer is checked once in a process.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 
 import torch
@@ -34,9 +34,8 @@ def require_right_gradients(curvature: Curvature) -> None:
     for batch in curvature.first_batch("jacobian"):
         by_size = sorted(batch.sites, key=lambda name: -batch.weights[name].numel())
         smallest = {_kind(batch, name): name for name in by_size if batch.sites[name]}
-        if unchecked := {kind: name for kind, name in smallest.items() if kind not in _RIGHT}:
-            _compare(batch, list(unchecked.values()))
-            _RIGHT.update(unchecked)
+        if unchecked := [name for kind, name in smallest.items() if kind not in _RIGHT]:
+            _RIGHT.update([_kind(batch, name) for name in _confirmed(batch, unchecked)])
 
 
 def require_factors(curvature: Curvature) -> None:
@@ -60,7 +59,8 @@ def _kind(batch: Linearization, name: str) -> Hashable:
     return batch.weights[name].device.type, batch.weights[name].ndim, frozenset(uses)
 
 
-def _compare(batch: Linearization, names: list[str]) -> None:
+def _confirmed(batch: Linearization, names: list[str]) -> Iterator[str]:
+    """Those of ``names`` whose gradients are large enough to tell. It refuses a wrong one."""
     output = batch.term.output
     direction = normal_like(output.shape, output, seed=2)
     mixture = normal_like((len(output),), output, seed=3)
@@ -68,19 +68,22 @@ def _compare(batch: Linearization, names: list[str]) -> None:
     mixed = direction * mixture.view(-1, *[1] * (output.ndim - 1))
     weights = [batch.weights[name] for name in names]
     truths = torch.autograd.grad(output, weights, mixed, retain_graph=True)
+    rounding = 1e-5 * direction.norm()
     for name, truth in zip(names, truths, strict=True):
         found, size, start = torch.zeros_like(batch.weights[name]), 0.0, 0
         for part in column.chunks(name):
             found += torch.tensordot(mixture[start : start + len(part)].to(part), part, 1)
             size += part.square().sum().item()
             start += len(part)
-        if (found - truth).norm() > 0.02 * size**0.5 + 1e-5 * direction.norm():
+        if (found - truth).norm() > 0.02 * size**0.5 + rounding:
             operations = {site.rule.saved.node.name() for site in batch.sites[name] or ()}
             raise SetupError(
                 f"On {output.device.type}, with torch {torch.__version__}, the rule for "
                 f"{', '.join(operations)} disagrees with autograd on {name}. Pass "
                 "`estimator=SLQ()`, which needs no rules, or leave it out with `subset=`."
             )
+        if truth.norm() > 100 * rounding:
+            yield name
 
 
 @cache

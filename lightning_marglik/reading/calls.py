@@ -26,13 +26,13 @@ class Call:
 
     Attributes:
         result: What the function returned.
-        slope: The gradient of the step's loss in that, or ``None`` if it has no part.
+        slope: The gradient of the step's loss in that.
         weights: The first tensor that the step multiplied the unreduced result by.
     """
 
     loss: Loss
     result: Tensor
-    slope: Tensor | None = None
+    slope: Tensor = field(default_factory=lambda: torch.zeros(()))
     weights: Tensor | None = None
 
 
@@ -82,9 +82,10 @@ class Calls(Listener):
             return []
         results = [call.result for call in live]
         slopes = torch.autograd.grad(total.sum(), results, create_graph=True, allow_unused=True)
-        for call, slope in zip(live, slopes, strict=True):
+        reached = {call: s for call, s in zip(live, slopes, strict=True) if s is not None}
+        for call, slope in reached.items():
             call.slope = slope
-        return [call for call in live if call.slope is not None]
+        return list(reached)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result = function(*args, **kwargs)

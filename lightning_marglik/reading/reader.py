@@ -90,6 +90,11 @@ class Reader:
         """Of the first term."""
         return self.places[0].likelihood or self.places[0].found
 
+    @property
+    def outline(self) -> list[tuple[str, Hashable]]:
+        """The terms in plain values, by which ranks can tell that they have read the same."""
+        return [(type(place.found).__name__, place.maker) for place in self.places]
+
     def terms(self, model: nn.Module, tape: Tape) -> list[FoundTerm]:
         """Run the tape. The terms' weights are relative to the largest."""
         return self._placed(_read(model, tape, self.callable)[1])
@@ -201,9 +206,9 @@ def _absent(place: Place) -> FoundTerm:
 
 
 def _has_other_terms(calls: Calls, tape: Tape) -> bool:
-    parts = [c for c in calls.known if c.slope is not None] or calls.by_hand
-    known = sum((c.slope * c.result).sum().item() for c in parts if c.slope is not None)
-    is_linear = not any(c.slope.requires_grad for c in parts if c.slope is not None)
+    parts = [call for call in calls.known if call.slope.any()] or calls.by_hand
+    known = sum((call.slope * call.result).sum().item() for call in parts)
+    is_linear = not any(call.slope.requires_grad for call in parts)
     return is_linear and abs(calls.values[tape.loss].sum().item() - known) > 1e-4 * abs(known)
 
 

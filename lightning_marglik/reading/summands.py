@@ -30,7 +30,7 @@ def summands(calls: Calls, total: Tensor, examples: int | None) -> list[FoundTer
     Losses that are written by hand count only where the step calls no known one.
     """
     known = calls.with_slopes(calls.known, total)
-    if known and not any(call.slope.any() for call in known if call.slope is not None):
+    if known and not any(call.slope.any() for call in known):
         raise NonFiniteError("The step's loss has no gradient.")
     found = [call for call in known if _is_fitted(call)]
     if all(map(_is_penalty, found)):
@@ -55,7 +55,6 @@ def _is_penalty(call: Call) -> bool:
 
 def _is_fitted(call: Call) -> bool:
     """Whether the step lowers this loss, and it compares the network with a constant."""
-    assert call.slope is not None
     is_of_data = not call.loss.target.requires_grad and not call.loss.sources[0].is_leaf
     return is_of_data and not (call.slope <= 0).all()
 
@@ -66,7 +65,6 @@ def _is_linear(slope: Tensor) -> bool:
 
 
 def _require_linear(call: Call) -> None:
-    assert call.slope is not None
     if not _is_linear(call.slope):
         raise UnreadableError(
             f"`training_step` weighs each example's {call.loss.kind.__name__} loss by something "
@@ -80,10 +78,8 @@ def _written_by_hand(calls: Calls, total: Tensor) -> list[Call]:
     """The squared errors, absolute errors or cross-entropies in ``total``, if it has one kind."""
     found = []
     for call in calls.with_slopes(calls.by_hand, total):
-        assert call.slope is not None
         if call.loss.kind is Categorical and not call.slope.requires_grad:
             call = _cross_entropy_behind(call)
-        assert call.slope is not None
         if _is_fitted(call) and _is_linear(call.slope):
             found.append(call)
     return found if len({call.loss.kind for call in found}) == 1 else []
@@ -91,7 +87,6 @@ def _written_by_hand(calls: Calls, total: Tensor) -> list[Call]:
 
 def _cross_entropy_behind(call: Call) -> Call:
     """A loss that is linear in the log probabilities has minus its slope for soft targets."""
-    assert call.slope is not None
     dim = call.loss.options["class_dim"] % call.slope.ndim
     is_last = dim == call.slope.ndim - 1
     if (call.slope > 0).any() or not (is_last or dim == 1):
@@ -105,7 +100,6 @@ def _cross_entropy_behind(call: Call) -> Call:
 
 def _observed(call: Call, calls: Calls, examples: int | None) -> Part:
     loss = call.loss
-    assert call.slope is not None
     slope = at_least_float32(call.slope.detach())
     output, target = loss.sources[0], loss.target.detach()
     options = dict(loss.options)

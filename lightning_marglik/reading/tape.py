@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_marglik.errors import UnreadableError, blamed
+from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.trees import Tree, tensors_in
 
@@ -48,6 +49,8 @@ class Operation:
         function = at(model, self.function) if isinstance(self.function, str) else self.function
         result = function(*args, **kwargs)
         tensors = tensors_in(args[0] if self.is_in_place else result)
+        if not isinstance(self.function, str):  # A cast to half precision, under autocast.
+            tensors = [at_least_float32(t) if t.is_floating_point() else t for t in tensors]
         values.update({slot: tensors[i] for i, slot in self.results.items() if i < len(tensors)})
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.errors import SetupError, UnreadableError, blamed, room_failures
+from lightning_marglik.errors import NonFiniteError, SetupError, UnreadableError, blamed
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
@@ -27,13 +27,13 @@ class FirstStep:
         objective: As it is declared, with no reader.
         batch: The step's.
         index: Of that batch in its epoch.
-        ranks: For a new fit: their targets give the likelihoods that the step calls a start.
+        is_new: Whether the fit is. The likelihoods that the step calls then start from its targets.
 
     Attributes:
         recorder: ``None`` if there is nothing to wait for.
     """
 
-    def __init__(self, objective: Objective, batch: Any, index: int, ranks: Ranks | None) -> None:
+    def __init__(self, objective: Objective, batch: Any, index: int, is_new: bool) -> None:
         self.objective = objective
         self.batch = Snapshot.of(batch)
         self.index = index
@@ -45,8 +45,8 @@ class FirstStep:
         self._stack.callback(self.recorder.close)
 
         def start(likelihood: Any, args: tuple[Tensor, ...]) -> None:
-            if ranks and args[1:]:
-                start_from(likelihood, args[1], ranks)
+            if is_new and args[1:]:  # With no collective, as another rank may make no such call.
+                likelihood.start_from(args[1].detach().flatten().cpu())
 
         for module in objective.model.modules():
             if isinstance(module, Likelihood) and any(module.children()):
@@ -59,6 +59,8 @@ class FirstStep:
             yield self.batch
             return
         tape = self.recorder.tape()
+        if tape:
+            self.close()  # Running the tape must not start the likelihoods again.
         with self.recorder.paused():
             yield tape
 
@@ -76,16 +78,18 @@ class FirstStep:
             )
 
 
-def start_from(likelihood: Likelihood, target: Tensor, ranks: Ranks) -> None:
-    """Give its default settings a start that suits every rank's targets."""
-    likelihood.start_from(torch.cat(ranks.gather(target.detach().flatten().cpu())))
+def start_from(objective: Objective, target: Tensor, ranks: Ranks) -> None:
+    """Give the likelihood a start from every rank's targets, and all ranks the same values."""
+    if objective.likelihood and objective.hyperparameters:
+        objective.likelihood.start_from(torch.cat(ranks.gather(target.detach().flatten().cpu())))
+    objective.assign(ranks.agree({n: h.value.cpu() for n, h in objective.hyperparameters.items()}))
 
 
 def reading(
     declared: Objective, tape: Tape, names: Collection[str], ranks: Ranks, *, checks: bool
 ) -> Objective:
     """The objective that reads tapes. If it cannot, a declared likelihood is taken at its word."""
-    with guarded(declared, names, ranks), room_failures():
+    with guarded(declared, names, ranks):
         try:
             reader = Reader.of(
                 declared.model,
@@ -94,12 +98,14 @@ def reading(
                 is_only_named=declared.is_only_named,
                 checks=checks,
             )
-        except UnreadableError:
-            if declared.likelihood is None:
-                raise
-            reader = None
-        is_read = all(ranks.gather(reader is not None))
-    return declared.reading(reader) if reader and is_read else declared
+        except UnreadableError as error:
+            reader, refusal = None, error
+        outline = reader.outline if reader else None
+        if any(other != outline for other in ranks.gather(outline)):
+            raise NonFiniteError("The ranks' steps took different losses.")
+        if not (reader or declared.likelihood):
+            raise refusal
+    return declared.reading(reader) if reader else declared
 
 
 def forward_gives(term: Term, model: nn.Module, batch: Snapshot) -> Term | None:

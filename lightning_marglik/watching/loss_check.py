@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.devices import random_states, set_random_states
-from lightning_marglik.errors import OutOfRoomError, SetupError, room_failures
+from lightning_marglik.errors import OutOfRoomError, SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
@@ -67,8 +67,7 @@ class LossCheck:
         if not (self._recording and self._recording.calls and self.has_seen_a_loss):
             return None
         try:
-            with room_failures():
-                terms, pair = self._replay(self._recording, names)
+            terms, pair = self._replay(self._recording, names)
         except OutOfRoomError:
             return None
         if pair is None or not all(g.isfinite().all() and g.any() for g in pair):

@@ -62,7 +62,7 @@ class Recorder(Listener):
         """Stop waiting for a step that has not come."""
         self._waiting.close()
 
-    def tape(self) -> Tape | None:
+    def tape(self, *, waits: bool = False) -> Tape | None:
         """Up to the step's loss or, before it has one, the latest scalar. ``None`` with neither."""
         scalars = [slot for tensor, slot in self._live.items() if not tensor.ndim]
         if not (loss := self._loss or (self._is_listening and scalars and scalars[-1])):
@@ -72,7 +72,7 @@ class Recorder(Listener):
         used = read_by(operations) | {loss}
         with self.paused():
             constants = {slot: tensor for slot, tensor in self._constants.items() if slot in used}
-            kept = Snapshot.of(constants, copy=False)
+            kept = Snapshot.of(constants, copy=False, waits=waits)
         return Tape(
             kept.tree,
             self._examples,

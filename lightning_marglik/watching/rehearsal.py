@@ -48,7 +48,7 @@ def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> l
             failures = blamed((AttributeError, TypeError, RuntimeError), _failed)
             with torch.enable_grad(), failures, suppress(_LossReachedError):
                 model.training_step(*(batch, index)[: 1 + takes_index])
-            if tape := recorder.tape():
+            if tape := recorder.tape(waits=True):
                 tapes.append(replace(tape, examples=kept.examples))
     return tapes
 

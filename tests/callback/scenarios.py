@@ -184,6 +184,15 @@ class Cramped(Robust):
         return self.net(x)
 
 
+class LateStarter(Plain):
+    """The second rank's first step has nothing to learn from, and calls no loss."""
+
+    def training_step(self, batch):
+        output = self(batch[0])
+        is_idle = self.global_rank == 1 and self.global_step == 0
+        return 0 * output.sum() if is_idle else self.loss(output, batch[0][:, :3])
+
+
 def fail(_):
     raise KeyError("broken")
 
@@ -222,6 +231,8 @@ def on_two_ranks(folder):
     results["trajectory"] = trajectory(trainer=trainer)
     results["afterwards"] = afterwards(trainer)
     results["no room on one rank"] = outcome(trainer, Cramped, estimator=Exact())
+    late = tuned(LateStarter(loss=Gaussian()), loader(batch_size=8), trainer, likelihood=None)
+    results["a late start"] = [record["hyperparameters"] for record in late.history]
     half = partial(loader, batch_size=8)
     results["shared sample"] = tuned(None, half(96), trainer, max_examples=32).history[-1][
         "n_examples"

@@ -81,6 +81,11 @@ def test_the_calibrated_default_and_its_decay_follow_one_process(ranks):
         assert shared == approx(alone, rel=0.2)
 
 
+def test_ranks_whose_first_steps_differ_start_on_the_next(ranks):
+    assert len(ranks[0]["a late start"]) == 3
+    assert ranks[0]["a late start"] == ranks[1]["a late start"]
+
+
 def test_hand_made_shards_need_n_data(ranks):
     assert all("n_data=" in rank["own shards"] for rank in ranks)
 

@@ -9,7 +9,7 @@ from pytest import approx
 from torch import nn
 
 from lightning_marglik import log_evidence
-from lightning_marglik.errors import OutOfRoomError
+from lightning_marglik.errors import OutOfRoomError, TooLargeError
 from lightning_marglik.estimators import SLQ, Auto, Exact
 from tests.modules import Plain, loader, mlp, precision, sgd, tuned
 
@@ -50,6 +50,34 @@ def test_smaller_pieces_give_the_same_values(error, after, style):
 def test_an_update_that_never_fits_is_skipped():
     with pytest.warns(UserWarning, match=r"epoch [12].*out of memory, even.*max_examples"):
         assert len(tuned(tight(0, after=4)).history) == 1
+
+
+def test_a_first_step_that_never_fits_is_refused():
+    with pytest.raises(TooLargeError, match="out of memory"):
+        tuned(tight(0))
+
+
+def test_terms_whose_weights_could_change_are_not_cut():
+    def step(batch):
+        z, y = module(batch[0]), batch[1]
+        return F.cross_entropy(z, y) + F.cross_entropy(z[:, :2], y % 2, reduction="sum") / len(y)
+
+    module = tight(5, after=4)
+    module.training_step = step
+    with pytest.warns(UserWarning, match="weighed otherwise"):
+        assert len(tuned(module).history) == 1
+
+
+def test_no_room_for_the_stand_in_weights(monkeypatch):
+    def fail(_):
+        raise ERRORS[0]()
+
+    module = Plain()
+    module.on_train_epoch_end = lambda: monkeypatch.setattr(
+        "lightning_marglik.curvature.guard.detached_wide", fail
+    )
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert len(tuned(module).history) == 1
 
 
 def test_a_step_that_cannot_be_cut_is_skipped():

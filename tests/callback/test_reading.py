@@ -21,6 +21,7 @@ from lightning_marglik.likelihoods import (
     Huber,
     Laplace,
     Poisson,
+    StudentT,
 )
 from tests.modules import Plain, blobs, fit, mlp, sgd, tuned, weights
 
@@ -448,3 +449,13 @@ def test_an_absolute_error_on_raw_targets_does_as_well_as_with_no_tuner(options)
     tuned(module, data, {"max_epochs": 40}, burn_in=None, **options)
     errors = [F.mse_loss(each(x[200:]), y[200:]).sqrt() for each in (module, plain)]
     assert errors[0] < 1.02 * errors[1] < 8
+
+
+@pytest.mark.parametrize("kind", [Gaussian, StudentT])
+def test_a_called_likelihood_with_a_scale_is_read(kind):
+    def step(m, b):
+        return m.declared(m(standardised(b.x)), b.t)
+
+    read, described = Spelled(step), Spelled(step, in_forward(standardised, kind, lambda b: b.t)[1])
+    read.declared, described.declared = kind(), kind()
+    assert_same_history(*(tuned(m, DATA, likelihood=None, apply="all") for m in (read, described)))

@@ -195,3 +195,12 @@ def test_the_evidence_afterwards_steps_no_scheduler():
         callback = tuned(module, likelihood=None)
     callback.evidence(module, loader(), estimator=Exact())
     assert module.lr_schedulers().last_epoch == 9
+
+
+def test_a_cast_back_to_half_precision():
+    def step(m, b):
+        hidden = m.net[0](b.x)
+        return F.cross_entropy(m.net[2](hidden.float().tanh().to(hidden.dtype)), b.y)
+
+    found = tuned(Spelled(step), DATA, {"precision": "bf16-mixed"}, likelihood=None)
+    assert precision(found) == approx(precision(tuned(Spelled(step), DATA)), rel=0.05)

@@ -99,6 +99,9 @@ def evidence(name, estimator):
 @pytest.mark.parametrize("estimator", [Exact(), Diagonal(), KFAC()], ids=lambda e: e.name)
 def test_a_kernel_that_its_rule_misreads_is_an_error(estimator, monkeypatch):
     monkeypatch.setattr(rules, "_standardized", lambda rows, _: rows)
+    model, x, y = build("layer norm")
+    nn.init.zeros_(model[-1].weight)  # No gradient reaches the kernel, so this must not clear it.
+    log_evidence(model, [(x, y)], likelihood="categorical", estimator=estimator)
     with pytest.raises(SetupError, match=r"NativeLayerNorm.* disagrees with autograd.*SLQ"):
         evidence("layer norm", estimator)
 
