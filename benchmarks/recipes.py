@@ -216,6 +216,18 @@ SUITE = {
             ("concrete", 8, ", L1", "laplace"),
         )
     },
+    "yacht, Huber": Recipe(
+        partial(data.table, "yacht", 150),
+        lambda: nn.Sequential(
+            nn.Linear(6, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1)
+        ),
+        AdamW,
+        1e-2,
+        80,
+        32,
+        likelihood="huber",
+        cosine=True,
+    ),
     "CIFAR-10, BatchNorm": Recipe(_CIFAR, models.cifar_cnn, *_SGD, 20),
     "CIFAR-10, the same with crops and flips": Recipe(
         _CIFAR, models.cifar_cnn, *_SGD, 20, crops_and_flips=True
@@ -276,6 +288,57 @@ UNSEEN = {
         100,
         32,
         likelihood="gaussian",
+    ),
+    "energy, raw targets, SGD": Recipe(
+        partial(data.table, "energy", 200, raw_targets=True),
+        lambda: nn.Sequential(nn.Linear(8, 60), nn.Tanh(), nn.Linear(60, 1)),
+        SGD,
+        3e-3,
+        80,
+        32,
+        likelihood="gaussian",
+    ),
+    "diabetes, Gaussian NLL": Recipe(
+        partial(data.table, "diabetes", 200),
+        lambda: nn.Sequential(nn.Linear(10, 40), nn.GELU(), nn.Linear(40, 2)),
+        Adam,
+        5e-3,
+        80,
+        40,
+        likelihood="heteroscedastic",
+    ),
+    "energy, L1, RMSprop": Recipe(
+        partial(data.table, "energy", 250),
+        lambda: nn.Sequential(
+            nn.Linear(8, 48), nn.ReLU(), nn.Linear(48, 24), nn.ReLU(), nn.Linear(24, 1)
+        ),
+        RMSprop,
+        3e-3,
+        60,
+        25,
+        likelihood="laplace",
+        cosine=True,
+    ),
+    "digits, LayerNorm, 30% wrong": Recipe(
+        _images("digits", 400, 0.3),
+        lambda: nn.Sequential(
+            nn.Flatten(), nn.Linear(64, 80), nn.LayerNorm(80), nn.GELU(), nn.Linear(80, 10)
+        ),
+        AdamW,
+        3e-3,
+        40,
+        50,
+    ),
+    "digits, GroupNorm, mixup": Recipe(
+        _images("digits", 300),
+        lambda: nn.Sequential(
+            nn.Conv2d(1, 12, 3), nn.GroupNorm(3, 12), nn.ReLU(), nn.Flatten(), nn.Linear(432, 10)
+        ),
+        SGD,
+        0.03,
+        40,
+        30,
+        mixup=True,
     ),
 }
 """Written after the defaults were fixed, and used for no choice."""

@@ -115,8 +115,13 @@ def test_a_scale_free_decay_gets_its_share_and_is_never_lowered():
 
 
 def test_training_feels_the_larger_of_the_two_pulls():
-    assert rules.felt(replace(residuals(), pull=1, pull_from_mean=3), demand=4) == 0.75
-    assert rules.felt(replace(residuals(), pull=2, pull_from_mean=1), demand=4) == 0.5
+    assert rules.felt(replace(residuals(), pull=1, pull_from_mean=3), 4, has_mean=True) == 0.75
+    assert rules.felt(replace(residuals(), pull=2, pull_from_mean=1), 4, has_mean=True) == 0.5
+
+
+def test_with_a_mean_a_regressions_swing_counts_by_its_size():
+    swung = replace(residuals(hardness=None), pull=-8, pull_from_mean=-9)
+    assert [rules.felt(swung, 4, has_mean) for has_mean in (True, False)] == [2, -2]
 
 
 def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():

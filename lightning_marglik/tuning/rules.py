@@ -94,13 +94,16 @@ def lean(residuals: Residuals, is_deep: bool) -> float:
     return 1 + is_deep * (residuals.hardness or 0)
 
 
-def felt(residuals: Residuals, demand: float) -> float:
+def felt(residuals: Residuals, demand: float, has_mean: bool) -> float:
     """The share of the evidence's ``demand``, ``θᵀΛθ``, that training feels.
 
     The outputs scale with the whole of a weight, also where the prior has a mean. So dropout and
     the like show only in the whole pull, and the prior's own effect in that from the mean.
+    A regression's pull swings to both sides while its steps are noisy. Decay toward a mean would
+    come in at every swing down and only slow it, so the swing's size counts.
     """
-    return max(residuals.pull, residuals.pull_from_mean) / demand
+    pull = max(residuals.pull, residuals.pull_from_mean)
+    return (abs(pull) if has_mean and residuals.hardness is None else pull) / demand
 
 
 def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:

@@ -75,7 +75,7 @@ def update(
         return state, {}
 
     demand = max((precision @ norms).item(), 1e-30)  # θᵀΛθ, the pull that the evidence asks for.
-    felt = rules.felt(residuals, demand)
+    felt = rules.felt(residuals, demand, has_mean=bool(state.prior.mean))
     share = rules.share_to_feel(residuals, demand / survey.n_observations, decay.is_deep)
     fraction = None
     if decay.is_changed() or not rules.is_near_enough(felt, share):
