@@ -53,6 +53,7 @@ ESTIMATORS = [
     BackPACK(),
     Auto(),
 ]
+pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect")
 BEYOND_IT = ("sparse embedding", "tied")  # It has no sparse tensors, and moving unties weights.
 each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 
@@ -97,7 +98,9 @@ def test_every_estimator(estimator):
     def make():
         return Plain(loss=GeneralizedCrossEntropy(Hyperparameter(0.3, bounds=(0, 1))))
 
-    on_both(make, likelihood=None, estimator=estimator, hyper_steps=3)
+    on_both(
+        make, loader(16), {"max_epochs": 1}, likelihood=None, estimator=estimator, hyper_steps=3
+    )
 
 
 def assert_same_evidence(model, x, y, estimator):
