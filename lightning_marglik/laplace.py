@@ -153,8 +153,7 @@ class Laplace:
 
     def scale_free_layers(self, sample: Sample) -> list[list[str]]:
         """The subset's layers that feed a normalisation, frozen ones included."""
-        floats = [name for name, p in self.objective.parameters.items() if p.is_floating_point()]
-        with self.open(sample, floats) as curvature:
+        with self.open(sample, self.objective.floating) as curvature:
             batches = curvature.first_batch("ggn")
             layers = [x for batch in batches for x in scale_free(batch.term.output, batch.sites)]
             return list({x[0]: x for rank in sample.ranks.gather(layers) for x in rank}.values())

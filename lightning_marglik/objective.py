@@ -71,6 +71,11 @@ class Objective:
             return parameter.device
         raise SetupError(f"{type(self.model).__name__} has no parameters.")
 
+    @property
+    def floating(self) -> list[str]:
+        """The parameters that could have a gradient, frozen ones included."""
+        return [name for name, p in self.parameters.items() if p.is_floating_point()]
+
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Write these values into the declared hyperparameters."""
         for name, value in values.items():

@@ -203,8 +203,8 @@ def _read(
     """The objective as ``training_step`` has it, and the step's tapes."""
     if not (tapes := rehearsed(objective, batches, seed)):
         raise SetupError("There are no batches with a loss to estimate the evidence from.")
-    names = [name for name, p in objective.parameters.items() if p.is_floating_point()]
-    objective = reading(objective, tapes[0], names, Ranks(objective.device), checks=checks)
+    ranks = Ranks(objective.device)
+    objective = reading(objective, tapes[0], objective.floating, ranks, checks=checks)
     return objective, [*tapes] if objective.reader else batches
 
 

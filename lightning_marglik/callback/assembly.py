@@ -159,9 +159,8 @@ def _is_as_declared(step: FirstStep, survey: Survey) -> bool:
 def _require_room_to_unfreeze(
     settings: Settings, laplace: Laplace, first: Sample, growth: float
 ) -> None:
-    floats = [name for name, p in laplace.objective.parameters.items() if p.is_floating_point()]
     try:
-        with laplace.open(first, floats) as curvature:
+        with laplace.open(first, laplace.objective.floating) as curvature:
             settings.estimator.prepare(curvature, growth)
     except TooLargeError as error:
         raise TooLargeError(

@@ -28,10 +28,9 @@ class _LossReachedError(Exception):
 def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> list[Tape]:
     """Run the step once on each batch: in eval mode, on copied weights, and with no logging."""
     model: Any = objective.model
-    names = [name for name, p in objective.parameters.items() if p.is_floating_point()]
     takes_index = len(inspect.signature(model.training_step).parameters) > 1
     tapes = []
-    with guarded(objective, names, Ranks(objective.device)), ExitStack() as stack:
+    with guarded(objective, objective.floating, Ranks(objective.device)), ExitStack() as stack:
         for weight in model.parameters():
             weight.data = weight.data.clone()  # A step may clip them, or update an average.
         for name in ("log", "log_dict", "print"):

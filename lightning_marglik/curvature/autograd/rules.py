@@ -267,12 +267,13 @@ def _patches(
 
 
 def _standardized(rows: Tensor, inverse_std: Tensor) -> Tensor:
-    """Autograd saves ``inverse_std`` but not epsilon; this adds back its dependence on ``rows``."""
-    centred = rows - rows.mean(-1, keepdim=True)
-    variance = centred.square().mean(-1, keepdim=True)
-    return (
-        centred * (inverse_std.detach().reshape(-1, 1) ** -2 + variance - variance.detach()).rsqrt()
-    )
+    return _over_their_rms(rows - rows.mean(-1, keepdim=True), inverse_std)
+
+
+def _over_their_rms(rows: Tensor, inverse_rms: Tensor) -> Tensor:
+    """Autograd saves ``inverse_rms`` but not epsilon; this adds back its dependence on ``rows``."""
+    squares = rows.square().mean(-1, keepdim=True)
+    return rows * (inverse_rms.detach().reshape(-1, 1) ** -2 + squares - squares.detach()).rsqrt()
 
 
 def row_normalized(saved: Saved) -> Tensor:
@@ -283,11 +284,9 @@ def row_normalized(saved: Saved) -> Tensor:
 
 
 def rms_normalized(saved: Saved) -> Tensor:
-    """What a fused RMSNorm's gain multiplies. Its epsilon is found as in ``_standardized``."""
+    """What a fused RMSNorm's gain multiplies."""
     rows = saved.input.reshape(saved.result1.numel(), -1)
-    squares = rows.square().mean(-1, keepdim=True)
-    inverse = (saved.result1.detach().reshape(-1, 1) ** -2 + squares - squares.detach()).rsqrt()
-    return (rows * inverse).reshape(saved.input.shape)
+    return _over_their_rms(rows, saved.result1).reshape(saved.input.shape)
 
 
 def gate_bias(saved: Saved, slot: int) -> Rule | None:
