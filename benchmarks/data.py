@@ -1,6 +1,6 @@
 """Real data sets, split and standardised with training statistics only."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 from torch import Tensor
 from torch.utils.data import TensorDataset
-from torchvision.datasets import CIFAR10, FashionMNIST
-from torchvision.io import decode_jpeg
+
+from examples import vision
 
 
 class Split(NamedTuple):
@@ -128,24 +128,7 @@ def _pool(name: str, data_dir: Path) -> tuple[Tensor, Tensor]:
     return torch.tensor(x).reshape(-1, 1, side, side), torch.tensor(y)
 
 
-@cache
-def _fashion(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
-    dataset = FashionMNIST(data_dir, train=train, download=True)
-    return dataset.data.unsqueeze(1), dataset.targets
-
-
-@cache
-def _cifar(data_dir: Path, train: bool) -> tuple[Tensor, Tensor]:
-    """From ``cifar10.npz`` if there is one, and otherwise by torchvision's download.
-
-    That file holds 60,000 JPEG files end to end in ``jpeg``, their ``ends``, and each ``label``.
-    """
-    if not (path := data_dir / "cifar10.npz").exists():
-        dataset = CIFAR10(data_dir, train=train, download=True)
-        return torch.tensor(dataset.data).movedim(-1, 1), torch.tensor(dataset.targets)
-    archive, part = np.load(path), slice(50_000) if train else slice(50_000, None)
-    files = torch.tensor(archive["jpeg"]).tensor_split(archive["ends"][:-1].tolist())
-    return torch.stack(decode_jpeg(list(files[part]))), torch.tensor(archive["label"][part]).long()
-
-
-_SPLIT = {"fashion": _fashion, "cifar": _cifar}  # These come with a test set.
+_SPLIT = {  # These come with a test set.
+    "fashion": partial(vision.images, "fashion"),
+    "cifar": partial(vision.images, "cifar10"),
+}

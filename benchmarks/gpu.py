@@ -1,59 +1,69 @@
-"""Run the CUDA tests, then time WideResNet-28-2. Offline: it needs no data and no peer."""
+"""Time each estimator on WideResNet-28-2, and then a whole tuned run on CIFAR-10."""
 
 import argparse
-import sys
 from functools import partial
 
 import lightning as L
-import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.optim import SGD
+from torch.utils.data import DataLoader
 
-from benchmarks import models, runs
+from benchmarks import data, models, recipes, runs
 from benchmarks.timing import gradient_pass, measure, random_batches, timed
 from examples.vision import WideResNet
 from lightning_marglik import MarginalLikelihoodTuner, log_evidence
 from lightning_marglik.estimators import KFAC, SLQ, Diagonal
 
 
-def whole_runs(device: str, examples: int, epochs: int) -> None:
-    """A default tuned run over a plain one, on random images."""
-    data = TensorDataset(torch.randn(examples, 3, 32, 32), torch.randint(10, (examples,)))
-
-    def run(epochs: int, *callbacks: L.Callback) -> None:
-        options = {"accelerator": device, "devices": 1, "barebones": True}
-        trainer = L.Trainer(max_epochs=epochs, callbacks=list(callbacks), **options)
-        trainer.fit(models.Classifier(WideResNet(10)), DataLoader(data, 128, shuffle=True))
-
-    run(1)  # Kernels are chosen before the clock runs.
-    _, plain = timed(partial(run, epochs))
-    _, tuned = timed(partial(run, epochs, MarginalLikelihoodTuner()))
-    print(f"\n{epochs} epochs: {plain:.0f} s plain, {tuned:.0f} s tuned, {tuned / plain:.2f}×")
-
-
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--device", default="cuda")
-    options.add_argument("--examples", type=int, default=2048)
-    options.add_argument("--run-examples", type=int, default=50_000, help="as in CIFAR-10")
-    options.add_argument("--epochs", type=int, default=20)
-    args = options.parse_args()
-    status = pytest.main(["-q", "-m", "cuda", "tests/devices/test_cuda.py"])
-
+def estimates(args: argparse.Namespace) -> None:
     net = WideResNet(10).to(args.device)
     batches = random_batches((3, 32, 32), args.examples, min(128, args.examples), args.device)
     estimate = partial(log_evidence, net, batches, likelihood="categorical")
     estimators = KFAC(curvature="fisher"), Diagonal(curvature="fisher"), SLQ(probes=1, steps=10)
     work = {"training gradients": partial(gradient_pass, net, batches)}
     work |= {e.name: partial(estimate, estimator=e) for e in estimators}
-    print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", torch.__version__)
     rows = (
         [name, f"{m.seconds:.3f}", f"{m.megabytes:.0f}"]
-        for name, m in zip(work, measure(*work.values()), strict=True)
+        for name, m in zip(work, measure(*work.values(), repeats=2), strict=True)
     )
     runs.print_table([f"{args.examples} examples", "Seconds", "Peak MB"], rows)
-    whole_runs(args.device, args.run_examples, args.epochs)
-    sys.exit(status)
+
+
+def whole_runs(args: argparse.Namespace) -> None:
+    """SGD with a cosine schedule, crops and flips, as it is and with the default tuner."""
+    load = partial(data.images, "cifar", args.labels)
+    network = partial(WideResNet, 10)
+    recipe = recipes.Recipe(load, network, SGD, 0.1, args.epochs, 128, crops_and_flips=True)
+    train, test = load(0, args.data_dir)
+
+    def run(*callbacks: L.Callback, **length: int) -> list[str]:
+        torch.manual_seed(0)
+        module = recipes.Module(recipe, recipe.decay)
+        options = {"accelerator": args.device, "devices": 1, "barebones": True}
+        trainer = L.Trainer(callbacks=list(callbacks), **options, **length)
+        _, seconds = timed(partial(trainer.fit, module, DataLoader(train, 128, shuffle=True)))
+        on_device = torch.utils.data.TensorDataset(*(x.to(args.device) for x in test.tensors))
+        score = models.score(module.to(args.device), on_device)
+        return [f"{seconds:.1f}", f"{score['nll']:.3f}", f"{score['error']:.1f}"]
+
+    run(max_steps=20)  # Kernels are loaded before the clock runs.
+    rows = (
+        [name, *run(*callbacks, max_epochs=args.epochs)]
+        for name, callbacks in {"plain": [], "tuned": [MarginalLikelihoodTuner()]}.items()
+    )
+    runs.print_table([f"{args.epochs} epochs", "Seconds", "Test NLL", "Error, %"], rows)
+
+
+def main() -> None:
+    options = runs.parser(__doc__)
+    options.add_argument("--device", default="cuda")
+    options.add_argument("--examples", type=int, default=2048, help="for one estimate")
+    options.add_argument("--labels", type=int, default=50_000)
+    options.add_argument("--epochs", type=int, default=20)
+    args = options.parse_args()
+    print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", torch.__version__)
+    estimates(args)
+    whole_runs(args)
 
 
 if __name__ == "__main__":

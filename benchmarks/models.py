@@ -43,14 +43,6 @@ def with_dropout(net: nn.Sequential, rate: float) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def cifar_cnn() -> nn.Sequential:
-    """Five convolutions with BatchNorm, and average pooling."""
-    layers: list[nn.Module] = []
-    for sides, stride in zip(pairwise([3, 16, 32, 32, 64, 64]), (2, 2, 1, 2, 1), strict=True):
-        layers += [nn.Conv2d(*sides, 3, stride, 1, bias=False), nn.BatchNorm2d(sides[1]), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
-
-
 def lenet() -> nn.Sequential:
     """LeNet-5's layout, with tanh and average pooling."""
     first = nn.Conv2d(1, 6, 5), nn.Tanh(), nn.AvgPool2d(2)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
+from examples.vision import five_convolutions
 from lightning_marglik.likelihoods import StudentT
 
 _LOSSES = {
@@ -99,9 +100,9 @@ class Module(L.LightningModule):
 def _crop_and_flip(x: Tensor) -> Tensor:
     side, margin = x.shape[-1], x.shape[-1] // 8
     windows = F.pad(x, [margin] * 4).unfold(2, side, 1).unfold(3, side, 1)
-    rows, columns = torch.randint(2 * margin + 1, (2, len(x)))
-    crops = windows[torch.arange(len(x)), :, rows, columns]
-    return torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, crops.flip(-1), crops)
+    rows, columns = torch.randint(2 * margin + 1, (2, len(x)), device=x.device)
+    crops = windows[torch.arange(len(x), device=x.device), :, rows, columns]
+    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, crops.flip(-1), crops)
 
 
 def _images(name: str, labels: int, wrong: float = 0.0) -> Callable[[int, Path], data.Split]:
@@ -228,9 +229,9 @@ SUITE = {
         likelihood="huber",
         cosine=True,
     ),
-    "CIFAR-10, BatchNorm": Recipe(_CIFAR, models.cifar_cnn, *_SGD, 20),
+    "CIFAR-10, BatchNorm": Recipe(_CIFAR, five_convolutions, *_SGD, 20),
     "CIFAR-10, the same with crops and flips": Recipe(
-        _CIFAR, models.cifar_cnn, *_SGD, 20, crops_and_flips=True
+        _CIFAR, five_convolutions, *_SGD, 20, crops_and_flips=True
     ),
     "ResNet-18, probe": Recipe(
         partial(pretrained.resnet_features, 500),

@@ -1,21 +1,19 @@
 """Tune FixMatch's threshold and temperature from a few labels and many unlabelled images.
 
 The default trains a small CNN on 250 Fashion-MNIST labels, in a few minutes on a CPU. ``--paper``
-trains WideResNet-28-2 on CIFAR for 130,000 steps, with the paper's optimizers.
+trains WideResNet-28-2 on CIFAR for 130,000 steps, with the paper's optimizers. With ``--small``
+that is five convolutions for 800 steps, on batches of half the size.
 """
 
 import argparse
-import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
 from examples import vision
@@ -35,7 +33,7 @@ class SemiSupervised(vision.Classifier):
         self.pseudo = FixMatch(self.threshold, self.temperature, normalize=normalize)
 
     def marglik_step(self, batch: dict[str, Any]) -> list[Term]:
-        (x, y), ((weak, strong), _) = batch["labeled"], batch["unlabeled"]
+        (x, y), (weak, strong, _) = batch["labeled"], batch["unlabeled"]
         with torch.no_grad():
             guesses = self(weak)
         return [
@@ -63,24 +61,11 @@ class PaperSemiSupervised(SemiSupervised):
         )
         return {"optimizer": sgd, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
 
-    def configure_hyper_optimizer(self, hyperparameters: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.Adam(hyperparameters, lr=1e-4)
 
-
-@dataclass
-class TwoViews:
-    weak: Callable
-    strong: Callable
-
-    def __call__(self, image: Any) -> tuple[Tensor, Tensor]:
-        return self.weak(image), self.strong(image)
-
-
-def balanced(dataset: Dataset, labels: int, classes: int) -> Subset:
+def balanced(data: TensorDataset, labels: int, classes: int) -> TensorDataset:
     """Equally many examples of each class."""
-    targets, order = torch.as_tensor(dataset.targets), torch.randperm(len(dataset))
-    by_class = [order[targets[order] == label][: labels // classes] for label in range(classes)]
-    return Subset(dataset, torch.cat(by_class).tolist())
+    of_class = [(data.tensors[1] == label).nonzero()[:, 0] for label in range(classes)]
+    return TensorDataset(*data[torch.cat([places[: labels // classes] for places in of_class])])
 
 
 def small_cnn(classes: int) -> nn.Module:
@@ -90,44 +75,43 @@ def small_cnn(classes: int) -> nn.Module:
     )
 
 
-def main(argv: list[str] | None = None) -> MarginalLikelihoodTuner:
+def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__, parents=[vision.options()])
     parser.add_argument("--labels", type=int, default=250)
     args = parser.parse_args(argv)
     L.seed_everything(args.seed)
-    train, test, to_input, classes = vision.load(args)
+    unlabeled, test, to_input, classes = vision.load(args)
+    labeled = balanced(unlabeled, args.labels, classes)
     shift = vision.flip_and_crop(32 if args.paper else 28)
-    unlabeled = copy.copy(train)
-    train.transform = v2.Compose([shift, to_input])
+    weak = v2.Compose([shift, to_input])
     strong = v2.Compose([shift, v2.RandAugment(2, 10), to_input, v2.RandomErasing(1.0)])
-    unlabeled.transform = TwoViews(train.transform, strong)
-    labeled = balanced(train, args.labels, classes)
 
-    if args.paper:
-        net, kind = vision.WideResNet(classes, slope=0.1), PaperSemiSupervised
-        average = WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.999))
-        callbacks = [
-            average,
-            vision.paper_tuner(args, every_n_steps=min(440, args.max_steps or 440)),
-        ]
-        length, batch_sizes = {"max_steps": 130_000}, (64, 256)
+    if not args.paper:
+        net, unlabeled = small_cnn(classes), TensorDataset(*unlabeled[:4000])
+        steps, batch_size = 960, 32
+    elif args.small:
+        net, unlabeled = vision.five_convolutions(classes), TensorDataset(*unlabeled[:5120])
+        steps, batch_size = 800, 32
     else:
-        unlabeled = Subset(unlabeled, range(min(4000, len(unlabeled))))
-        net, kind = small_cnn(classes), SemiSupervised
-        callbacks = [MarginalLikelihoodTuner(prior="fixed", subset=args.subset)]
-        length, batch_sizes = {"max_epochs": 30}, (32, 128)
-
+        net, steps, batch_size = vision.WideResNet(classes, slope=0.1), 130_000, 64
+    kind = PaperSemiSupervised if args.paper else SemiSupervised
     model = kind(net, classes, (len(labeled), len(unlabeled)), not args.literal)
-    sets = {"labeled": labeled, "unlabeled": unlabeled}
+    callbacks: list[L.Callback] = [MarginalLikelihoodTuner(prior="fixed", subset=args.subset)]
+    if args.paper:
+        every = min(80 if args.small else 440, args.max_steps or steps)
+        average = torch.optim.swa_utils.get_ema_avg_fn(0.98 if args.small else 0.999)
+        tuners = vision.paper_tuners(args, model, 130_000 / 440 * every / steps, every)
+        callbacks = [WeightAveraging(avg_fn=average), *tuners]
+
     loaders = {
-        name: DataLoader(data, size // args.devices, True, num_workers=args.workers)
-        for (name, data), size in zip(sets.items(), batch_sizes, strict=True)
+        "labeled": vision.loader(args, labeled, batch_size, weak),
+        "unlabeled": vision.loader(args, unlabeled, 4 * batch_size, weak, strong),
     }
-    trainer = vision.trainer(args, *callbacks, **length)
-    trainer.fit(model, loaders)
-    trainer.test(model, DataLoader(test, 500))
-    print(f"threshold = {float(model.threshold):.2f}, temperature = {float(model.temperature):.2f}")
-    return callbacks[-1]
+    test_loader = vision.test_loader(test, to_input)
+    error = vision.fit_and_test(args, model, loaders, test_loader, callbacks, max_steps=steps)
+    values = {"threshold": float(model.threshold), "temperature": float(model.temperature)}
+    print(", ".join(f"{name} = {value:.2f}" for name, value in values.items()))
+    return {"error": error, **values}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Tune the generalized cross-entropy's ``q`` on training labels of which many are wrong.
 
 The default trains an MLP on Fashion-MNIST, in a minute or two on a CPU. ``--paper`` trains
-WideResNet-28-2 on CIFAR for 200 epochs, with the paper's optimizers.
+WideResNet-28-2 on CIFAR for 200 epochs, with the paper's optimizers. With ``--small`` that is
+five convolutions on 8,000 images for 25 epochs, without crops and flips.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import argparse
 import lightning as L
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import TensorDataset
 from torchvision.transforms import v2
 
 from examples import vision
@@ -18,9 +19,9 @@ from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 
 
 class RobustClassifier(vision.Classifier):
-    def __init__(self, net: nn.Module, classes: int, normalize: bool = True) -> None:
+    def __init__(self, net: nn.Module, classes: int, q: float, normalize: bool) -> None:
         super().__init__(net, classes)
-        self.q = Hyperparameter(0.0, bounds=(0.0, 1.0))
+        self.q = Hyperparameter(q, bounds=(0.0, 1.0))
         self.loss = GeneralizedCrossEntropy(q=self.q, normalize=normalize)
 
     def training_step(self, batch: list[Tensor], _: int) -> Tensor:
@@ -35,41 +36,42 @@ class PaperClassifier(RobustClassifier):
         sgd = torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
         return [sgd], [torch.optim.lr_scheduler.CosineAnnealingLR(sgd, self.trainer.max_epochs)]
 
-    def configure_hyper_optimizer(self, hyperparameters: list[Tensor]) -> torch.optim.Optimizer:
-        return torch.optim.Adam(hyperparameters, lr=1e-4)
 
-
-def corrupt(dataset: Dataset, share: float, classes: int) -> None:
+def corrupt(labels: Tensor, share: float, classes: int) -> None:
     """Give that share of the examples another label, chosen at random."""
-    labels = torch.as_tensor(dataset.targets).clone()
     wrong = torch.randperm(len(labels))[: round(share * len(labels))]
     labels[wrong] = (labels[wrong] + torch.randint(1, classes, (len(wrong),))) % classes
-    dataset.targets = labels.tolist()
 
 
-def main(argv: list[str] | None = None) -> MarginalLikelihoodTuner:
+def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__, parents=[vision.options()])
     parser.add_argument("--noise", type=float, default=0.4, help="the share of wrong labels")
+    parser.add_argument("--human", action="store_true", help="CIFAR-10N's worst labels instead")
+    parser.add_argument("--q", type=float, default=0.0, help="where it starts")
     args = parser.parse_args(argv)
     L.seed_everything(args.seed)
-    train, test, to_input, classes = vision.load(args)
-    corrupt(train, args.noise, classes)
+    train, test, to_input, classes = vision.load(args, "human_worst" if args.human else "label")
+    corrupt(train.tensors[1], 0 if args.human else args.noise, classes)
 
-    if args.paper:
-        train.transform = v2.Compose([vision.flip_and_crop(32), to_input])
-        model = PaperClassifier(vision.WideResNet(classes), classes, not args.literal)
-        tuner, epochs = vision.paper_tuner(args), 200
-    else:
-        train = Subset(train, range(min(10_000, len(train))))
+    view = to_input
+    if not args.paper:
         net = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, classes))
-        model = RobustClassifier(net, classes, not args.literal)
-        tuner, epochs = MarginalLikelihoodTuner(subset=args.subset), 30
+        train, epochs = TensorDataset(*train[:10_000]), 30
+    elif args.small:
+        net, train, epochs = vision.five_convolutions(classes), TensorDataset(*train[:8000]), 25
+    else:
+        net, epochs = vision.WideResNet(classes), 200
+        view = v2.Compose([vision.flip_and_crop(32), to_input])
+    kind = PaperClassifier if args.paper else RobustClassifier
+    model = kind(net, classes, args.q, not args.literal)
+    tuners = [MarginalLikelihoodTuner(subset=args.subset)]
+    if args.paper:
+        tuners = vision.paper_tuners(args, model, shorter=200 / epochs)
 
-    trainer = vision.trainer(args, tuner, max_epochs=epochs)
-    trainer.fit(model, DataLoader(train, 128 // args.devices, True, num_workers=args.workers))
-    trainer.test(model, DataLoader(test, 500))
+    loaders = vision.loader(args, train, 128, view), vision.test_loader(test, to_input)
+    error = vision.fit_and_test(args, model, *loaders, tuners, max_epochs=epochs)
     print(f"q = {float(model.q):.2f}")
-    return tuner
+    return {"error": error, "q": float(model.q)}
 
 
 if __name__ == "__main__":

@@ -1,27 +1,43 @@
-"""What the two image examples share: options, data, the paper's network and its tuner."""
+"""What the image examples share: options, data, the paper's network and its tuner."""
 
 import argparse
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics import Accuracy
 from torchvision import datasets
+from torchvision.io import decode_jpeg
 from torchvision.transforms import v2
 
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.estimators import SLQ, Diagonal
+
+_SOURCES = {
+    "fashion": datasets.FashionMNIST,
+    "cifar10": datasets.CIFAR10,
+    "cifar100": datasets.CIFAR100,
+}
 
 
 def options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--paper", choices=["cifar10", "cifar100"], help="the paper's recipe")
+    parser.add_argument("--small", action="store_true", help="that recipe, at a size for a CPU")
     parser.add_argument(
-        "--estimator", choices=["diagonal", "slq"], default="slq", help="for --paper"
+        "--estimator",
+        choices=["diagonal", "slq", "default", "none"],
+        default="slq",
+        help="for --paper: one of its tuners, the default tuner, or none",
     )
     parser.add_argument("--subset", choices=["all", "last_layer"], default="all")
     parser.add_argument("--literal", action="store_true", help="do not normalise the loss")
@@ -32,33 +48,72 @@ def options() -> argparse.ArgumentParser:
     return parser
 
 
-def load(args: argparse.Namespace) -> tuple[Any, Any, v2.Transform, int]:
-    """The training and test sets, the transform that standardises both, and the classes."""
-    kind = {None: datasets.FashionMNIST, "cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}
-    train, test = (kind[args.paper](args.data_dir, part, download=True) for part in (True, False))
-    images = torch.as_tensor(train.data)
-    std, mean = torch.std_mean(images.reshape(images.shape[:3].numel(), -1) / 255, 0)
-    to_input = v2.Compose(
-        [
-            v2.ToImage(),
-            v2.ToDtype(torch.float32, scale=True),
-            v2.Normalize(mean.tolist(), std.tolist()),
-        ]
-    )
-    train.transform = test.transform = to_input
-    return train, test, to_input, len(train.classes)
+@cache
+def images(name: str, data_dir: Path, train: bool, labels: str = "label") -> tuple[Tensor, Tensor]:
+    """Bytes and their labels, by torchvision's download or from ``cifar10.npz`` if there is one.
+
+    That file holds 60,000 JPEG files end to end in ``jpeg``, their ``ends``, each ``label``, and
+    CIFAR-10N's other ``labels``, such as ``human_worst``.
+    """
+    path = data_dir / f"{name}.npz"
+    if labels == "label" and not path.exists():
+        dataset = _SOURCES[name](data_dir, train=train, download=True)
+        pixels = torch.as_tensor(dataset.data)
+        pixels = pixels.movedim(-1, 1) if pixels.ndim == 4 else pixels[:, None]
+        return pixels, torch.as_tensor(dataset.targets)
+    archive, part = np.load(path), slice(50_000) if train else slice(50_000, None)
+    files = torch.tensor(archive["jpeg"]).tensor_split(archive["ends"][:-1].tolist())
+    return torch.stack(decode_jpeg(list(files[part]))), torch.tensor(archive[labels][part]).long()
+
+
+def load(
+    args: argparse.Namespace, labels: str = "label"
+) -> tuple[TensorDataset, TensorDataset, v2.Transform, int]:
+    """The shuffled training set, the test set, what standardises both, and the classes."""
+    name = args.paper or "fashion"
+    x, y = images(name, args.data_dir, True, labels)
+    std, mean = torch.std_mean(x[:10_000] / 255, (0, 2, 3))
+    steps = v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean.tolist(), std.tolist())
+    order = torch.randperm(len(x))
+    test = TensorDataset(*images(name, args.data_dir, False))
+    return TensorDataset(x[order], y[order]), test, v2.Compose(steps), int(y.max()) + 1
 
 
 def flip_and_crop(side: int) -> v2.Transform:
     return v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(side, padding=side // 8)])
 
 
-def paper_tuner(
-    args: argparse.Namespace, every_n_steps: int | None = None
-) -> MarginalLikelihoodTuner:
-    """The paper's schedule and sample size. SLQ picks its own steps: the paper's 8 are too few."""
+def loader(
+    args: argparse.Namespace, data: TensorDataset, size: int, *views: Callable[[Tensor], Tensor]
+) -> DataLoader:
+    """Batches of each view and the labels. On a CPU, 16 images share a random transform."""
+    together = 1 if args.paper and not args.small else 16
+    collate = partial(_viewed, views, together)
+    size //= args.devices
+    return DataLoader(data, size, shuffle=True, num_workers=args.workers, collate_fn=collate)
+
+
+def test_loader(data: TensorDataset, to_input: v2.Transform) -> DataLoader:
+    return DataLoader(data, 500, collate_fn=partial(_viewed, [to_input], 500))
+
+
+def _viewed(views: Sequence[Callable], together: int, items: list[Any]) -> list[Tensor]:
+    x, y = default_collate(items)
+    return [*(torch.cat([view(part) for part in x.split(together)]) for view in views), y]
+
+
+def paper_tuners(
+    args: argparse.Namespace, model: nn.Module, shorter: float, every_n_steps: int | None = None
+) -> list[MarginalLikelihoodTuner]:
+    """The paper's schedule and sample size, with larger steps in a run that has fewer updates.
+
+    SLQ picks its own steps: the paper's 8 are too few.
+    """
+    if args.estimator in ("default", "none"):
+        return [MarginalLikelihoodTuner(subset=args.subset)] if args.estimator == "default" else []
+    model.configure_hyper_optimizer = partial(torch.optim.Adam, lr=1e-4 * shorter)
     slq = SLQ(probes=1, tolerance=0.3, max_steps=32, distribution="gaussian")
-    return MarginalLikelihoodTuner(
+    tuner = MarginalLikelihoodTuner(
         prior="fixed",
         estimator=slq if args.estimator == "slq" else Diagonal(curvature="empirical_fisher"),
         subset=args.subset,
@@ -66,12 +121,23 @@ def paper_tuner(
         max_examples=512,
         gradient_clip_val=1.0,
     )
+    return [tuner]
 
 
-def trainer(args: argparse.Namespace, *callbacks: L.Callback, **length: int) -> L.Trainer:
+def fit_and_test(
+    args: argparse.Namespace,
+    model: L.LightningModule,
+    train: Any,
+    test: DataLoader,
+    callbacks: list[L.Callback],
+    **length: int,
+) -> float:
+    """The test error, in percent."""
     if args.max_steps:
         length["max_steps"] = args.max_steps
-    return L.Trainer(callbacks=list(callbacks), devices=args.devices, **length)
+    trainer = L.Trainer(callbacks=callbacks, devices=args.devices, **length)
+    trainer.fit(model, train)
+    return 100 - 100 * trainer.test(model, test)[0]["test_accuracy"]
 
 
 class Classifier(L.LightningModule):
@@ -85,6 +151,14 @@ class Classifier(L.LightningModule):
     def test_step(self, batch: list[Tensor], _: int) -> None:
         self.accuracy.update(self(batch[0]), batch[1])
         self.log("test_accuracy", self.accuracy)
+
+
+def five_convolutions(classes: int = 10) -> nn.Sequential:
+    """With BatchNorm and average pooling, for 32 × 32 images."""
+    layers: list[nn.Module] = []
+    for sides, stride in zip(pairwise([3, 16, 32, 32, 64, 64]), (2, 2, 1, 2, 1), strict=True):
+        layers += [nn.Conv2d(*sides, 3, stride, 1, bias=False), nn.BatchNorm2d(sides[1]), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
 class WideResNet(nn.Sequential):

@@ -56,18 +56,19 @@ def write_cifar(folder, kind, classes, monkeypatch):
 
 
 @pytest.mark.parametrize(("example", "name"), [(noisy_labels, "q"), (fixmatch, "threshold")])
-@pytest.mark.parametrize("recipe", ["small", "cifar10", "cifar100"])
-def test_the_image_examples(example, name, recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize("recipe", ["fashion", "cifar10", "cifar100"])
+def test_the_image_examples(example, name, recipe, tmp_path, monkeypatch, caplog):
     arguments = ["--data-dir", str(tmp_path), "--max-steps", "2"]
-    if recipe == "small":
+    if recipe == "fashion":
         write_fashion(tmp_path)
     elif recipe == "cifar10":
         write_cifar(tmp_path, datasets.CIFAR10, 10, monkeypatch)
-        arguments += ["--paper", recipe, "--estimator", "slq", "--subset", "last_layer"]
+        arguments += ["--paper", recipe, "--estimator", "slq", "--subset", "last_layer", "--small"]
     else:
         write_cifar(tmp_path, datasets.CIFAR100, 100, monkeypatch)
         arguments += ["--paper", recipe, "--estimator", "diagonal"]
-    assert 0 <= example.main(arguments).history[-1]["hyperparameters"][name] <= 1
+    assert 0 <= example.main(arguments)[name] <= 1
+    assert "MarginalLikelihoodTuner made" in caplog.text
 
 
 def test_the_demo_shows_a_gain(capsys):
