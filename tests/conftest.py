@@ -1,5 +1,9 @@
 import pytest
 import torch
+import torch.distributed as dist
+
+import tests.one_rank  # noqa: F401
+from tests.modules import QUIET
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +19,27 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+def pytest_generate_tests(metafunc):
+    """Every test that trains through ``tests.modules`` runs a second time, under DDP's wrapper."""
+    test = metafunc.definition
+    trains = test.path.parent.name == "callback" or test.get_closest_marker("trains")
+    if trains and not test.get_closest_marker("unwrapped"):
+        metafunc.parametrize(
+            "_strategy", ["auto", "ddp_one_rank"], ids=["plain", "ddp"], indirect=True
+        )
+
+
+@pytest.fixture(autouse=True)
+def _strategy(request, monkeypatch):
+    unmarked = "auto" if request.node.get_closest_marker("unwrapped") else "mark the test `trains`"
+    if (strategy := getattr(request, "param", unmarked)) != "auto":
+        monkeypatch.setitem(QUIET, "strategy", strategy)
+        monkeypatch.setitem(QUIET, "use_distributed_sampler", False)  # It would shuffle.
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def pytest_collection_modifyitems(items):

@@ -96,6 +96,7 @@ def test_it_sees_through_a_network_that_memorised_noise():
     assert compare(evidences).names == ["humble", "memoriser"]
 
 
+@pytest.mark.trains
 def test_the_tuner_cross_validates_unless_it_is_given_an_estimator():
     module = Plain()
     callback = tuned(module)
@@ -158,6 +159,7 @@ def test_past_the_memory_limit_it_is_refused():
         cross_validated(*build("mlp"), estimator=Diagonal(max_memory=100))
 
 
+@pytest.mark.trains
 def test_without_a_second_derivative_it_is_left_out_or_refused():
     class Once(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: 2 * x)

@@ -53,7 +53,7 @@ ESTIMATORS = [
     BackPACK(),
     Auto(),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect")
+pytestmark = [pytest.mark.unwrapped, pytest.mark.filterwarnings("ignore:.*may not affect")]
 BEYOND_IT = ("sparse embedding", "tied")  # It has no sparse tensors, and moving unties weights.
 each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 

@@ -63,6 +63,7 @@ def test_cross_validation_equals_the_cpus(name):
 
 
 @on_cuda
+@pytest.mark.unwrapped
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_tuning_and_prediction_equal_the_cpus(precision, fused):
