@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.snapshots import Snapshot
-from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
+from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 
 Rows = Iterator[list[str]]
 Work = Callable[[], Any]
@@ -142,11 +143,10 @@ def costs(args: argparse.Namespace) -> Rows:
         found, seconds = timed(lambda: laplace.measure(curvature, prior, KFAC(curvature="fisher")))
         precision = prior.precision
         optimizer = HyperOptimizer(objective, precision.values, MarginalLikelihoodTuner().settings)
-        present, norms = (
-            found.values | {PRIOR: precision.values},
-            precision.per_group(found.squares),
+        state = SimpleNamespace(prior=prior, hyper_optimizer={})
+        step = partial(
+            optimizer.step, state, found, found.log_det, precision.per_group(found.squares)
         )
-        step = partial(optimizer.step, {}, present, found, found.log_det, norms)
         stepping = min(timed(step)[1] for _ in range(args.repeats))
     yield [
         "30 hyper-steps, as a share of the update (CNN)",

@@ -1,7 +1,7 @@
 """Values that the evidence tunes and the model's optimizer never sees."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -109,6 +109,16 @@ def declared(*modules: nn.Module) -> dict[str, Hyperparameter]:
             if isinstance(child, Hyperparameter):
                 names.setdefault(child, f"likelihood.{name}" if name in names.values() else name)
     return {name: child for child, name in names.items()}
+
+
+def require_used(names: Iterable[str], used: Collection[str]) -> None:
+    """Refuse a hyperparameter that could never move."""
+    if missing := [name for name in names if name not in used]:
+        raise SetupError(
+            f"The evidence does not depend on the hyperparameters {missing}. Use each as a "
+            "tensor (`self.q()`, not `float(self.q)`) in the likelihood or the network, in eval "
+            "mode too, or make it a plain number. A term's weight is declared in `marglik_step`."
+        )
 
 
 def clean_name(name: str) -> str:

@@ -151,6 +151,18 @@ class Laplace:
         values = {name: leaf.clone() for name, leaf in curvature.hyperparameters.items()}
         return Measurement(evidence, log_det, survey, squares, values, curvature.fit_gradient)
 
+    def offsets(self, sample: Sample, trainable: Collection[str]) -> list[str]:
+        """The output biases, if the targets have a large mean.
+
+        In a prior around zero they would outweigh all other weights, and leave those with no decay.
+        """
+        with self.open(sample, trainable) as curvature:
+            terms = curvature.passes.first()
+            is_far = any(term.likelihood.is_far_from_zero(term.target) for term in terms)
+            is_far = sample.ranks.agree(is_far) and len(curvature.weights) > 1
+        names = self.last_layer(sample, trainable) if is_far else []
+        return [name for name in names if name.endswith("bias")]
+
     def scale_free_layers(self, sample: Sample) -> list[list[str]]:
         """The subset's layers that feed a normalisation, frozen ones included."""
         with self.open(sample, self.objective.floating) as curvature:

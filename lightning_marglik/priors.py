@@ -95,6 +95,10 @@ class Prior:
             if not 0 < value < math.inf:
                 raise SetupError(f"`prior_precision` must be above 0 and finite, got {value}.")
             values[index] = value
+        return self.with_values(values)
+
+    def with_values(self, values: Tensor) -> "Prior":
+        """The prior with these precisions, one for each group."""
         return replace(self, precision=replace(self.precision, values=values))
 
     def offsets(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -130,7 +130,7 @@ def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():
 
 
 def test_an_upper_estimate_is_scaled_down_to_the_rank_and_never_up():
-    assert [count * rules.within_rank(count, 1000) for count in (10, 5000)] == [10, 1000]
+    assert [count * rules.discount(count, 1000, False) for count in (10, 5000)] == [10, 1000]
 
 
 def test_a_classifiers_settings_pay_for_the_complexity_that_a_weaker_decay_leaves():

@@ -1,18 +1,17 @@
 """Make a fit's parts on its first step, because only a pass shows what the objective uses."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
-from torch.optim import Optimizer
 
 from lightning_marglik.callback import logs, trainers
+from lightning_marglik.callback.parts import Parts
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
+from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
 from lightning_marglik.reading.parts import FoundTerm
@@ -23,30 +22,12 @@ from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.start import find_offsets, first_state, require_used, resumed_state
-from lightning_marglik.tuning.state import State
-from lightning_marglik.tuning.update import in_force
+from lightning_marglik.tuning.start import first_state, resumed_state
 from lightning_marglik.watching.first_step import FirstStep, forward_gives, reading, start_from
 from lightning_marglik.watching.loss_watch import LossWatch
 from lightning_marglik.watching.reservoir import Draw, Reservoir
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.size import counted, require_certain
-
-
-class Parts(NamedTuple):
-    """What watches, measures, decides and applies."""
-
-    sampler: Sampler
-    loss_watch: LossWatch
-    laplace: Laplace
-    hyper_optimizer: HyperOptimizer
-    in_force: Callable[[State, Sequence[Optimizer]], Decay]
-    penalty: Penalty
-
-    @property
-    def state(self) -> State:
-        """The one in force."""
-        return self.penalty.decay.state
 
 
 def assembled(
@@ -70,7 +51,7 @@ def assembled(
             batch = counted(batch, trainer.train_dataloader, step.index)
         first = trainers.sample(trainer, settings, objective.pieces([batch], pieces))
         laplace = Laplace(objective, settings.subset, trainable, first)
-        offsets = saved["run"]["offsets"] if saved else find_offsets(laplace, first, trainable)
+        offsets = saved["run"]["offsets"] if saved else laplace.offsets(first, trainable)
         laplace.subset = [name for name in laplace.subset if name not in offsets]
         with laplace.open(first, trainable) as curvature:
             survey = curvature.survey()
@@ -109,14 +90,13 @@ def assembled(
     likelihoods = [term.likelihood for term in terms]
     compares = settings.check_loss and bool(state.values or not settings.is_fixed)
     joined = 0 if saved else trainer.global_step + bool(step.recorder)
-    decay_under = partial(in_force, settings, objective.parameters, likelihoods)
+    decay = Decay(settings, objective.parameters, likelihoods, state, trainer.optimizers)
     parts = Parts(
         Sampler(objective, reservoir),
         LossWatch(objective, likelihoods, ranks, compares, joined, factor),
         laplace,
         HyperOptimizer(objective, state.prior.precision.values, settings),
-        decay_under,
-        Penalty(decay_under(state, trainer.optimizers)),
+        Penalty(decay),
     )
     if step.recorder:
         reservoir.keep(batch, Draw(trainer.current_epoch, step.index, trainer.train_dataloader))
@@ -126,7 +106,6 @@ def assembled(
         schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
     sampling = f"on {n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
-    decay = parts.penalty.decay
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
     return parts
 

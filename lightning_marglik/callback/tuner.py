@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_marglik.callback import logs, trainers
-from lightning_marglik.callback.assembly import Parts, assembled
+from lightning_marglik.callback.assembly import assembled
 from lightning_marglik.callback.mailbox import Mailbox
 from lightning_marglik.callback.namespaces import Callback
+from lightning_marglik.callback.parts import Parts
 from lightning_marglik.callback.room import Room
 from lightning_marglik.callback.schedule import Schedule
-from lightning_marglik.curvature import Curvature
 from lightning_marglik.devices import moved
 from lightning_marglik.errors import NonFiniteError, TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
@@ -28,14 +27,10 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.priors import Patterns
-from lightning_marglik.residuals import measure_residuals
 from lightning_marglik.trained import Tuned, assess, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
-from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.report import Report, report_on
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.state import LossScale, State
-from lightning_marglik.tuning.update import update
 from lightning_marglik.watching.first_step import FirstStep
 from lightning_marglik.watching.reservoir import Draw
 
@@ -265,7 +260,7 @@ class MarginalLikelihoodTuner(Callback):
         if not (parts := self._parts):
             return
         if trainer.optimizers is not parts.penalty.decay.optimizers:
-            self._adopt(trainer, parts, parts.state)
+            parts.adopt(trainer, parts.state)
         if not self.settings.is_fixed:
             parts.penalty.attach()
         if self._schedule.may_update or logs.is_monitored(trainer):
@@ -280,7 +275,7 @@ class MarginalLikelihoodTuner(Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         self._start(trainer)
         if parts := self._parts:
-            self._note_loss(trainer, parts, parts.loss_watch.before_step(parts.state))
+            parts.note_loss(trainer, parts.loss_watch.before_step(parts.state))
             parts.penalty.add(optimizer, trainers.scaler(trainer))
 
     def on_train_batch_end(
@@ -293,7 +288,7 @@ class MarginalLikelihoodTuner(Callback):
         if parts := self._parts:
             parts.penalty.resume()
             parts.sampler.after_batch()
-            self._note_loss(trainer, parts, parts.loss_watch.after_batch(parts.state))
+            parts.note_loss(trainer, parts.loss_watch.after_batch(parts.state))
             self._schedule.after_batch(batch_idx)
             if self._schedule.is_due:
                 self._update(trainer, parts)
@@ -410,9 +405,9 @@ class MarginalLikelihoodTuner(Callback):
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"):
-                evidence, state, reasons = self._room.fit(partial(self._decide, trainer, parts))
+                evidence, state, reasons = self._room.fit(partial(parts.decide, trainer))
                 parts.laplace.objective.assign(state.values)
-                self._adopt(trainer, parts, state)
+                parts.adopt(trainer, state)
                 decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
                 self.history.append(record | reasons | {"weight_decay": decays})
@@ -420,58 +415,12 @@ class MarginalLikelihoodTuner(Callback):
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
             parts.sampler.reservoir.clear()
 
-    def _decide(
-        self, trainer: Any, parts: Parts, pieces: int
-    ) -> tuple[Evidence, State, dict[str, Any]]:
-        """The evidence, the state that follows from it, and the reasons."""
-        settings = self.settings
-        with self._sampled(trainer, parts, pieces) as curvature:
-            decay = parts.penalty.decay
-            prior = decay.state.prior
-            residuals = None
-            measurement = parts.laplace.measure(curvature, prior, settings.estimator)
-            if not settings.is_fixed:
-                residuals = measure_residuals(curvature, prior, decay.state.scale_free)
-            divisors = decay.measure_divisors(curvature.ranks)
-            step = trainer.global_step
-            state, reasons = update(
-                decay, measurement, residuals, divisors, step, settings, parts.hyper_optimizer
-            )
-        if pieces == 1:
-            loss = parts.loss_watch.after_sample(state, measurement.survey.loss_factor)
-            state = replace(state, loss=loss)
-        return measurement.evidence, state, reasons
-
     @torch.inference_mode(False)
     def _measure(self, trainer: Any, parts: Parts) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
-
-        def measure(pieces: int) -> Evidence:
-            with self._sampled(trainer, parts, pieces) as curvature:
-                prior = parts.state.prior
-                return parts.laplace.measure(curvature, prior, self.settings.estimator).evidence
-
         with self._skipping("an estimate"):
-            logs.log(trainer, self._room.fit(measure), self.hyperparameters, self.weight_decay)
-
-    def _adopt(self, trainer: Any, parts: Parts, state: State) -> None:
-        parts.penalty.decay = parts.in_force(state, trainer.optimizers)
-
-    def _note_loss(self, trainer: Any, parts: Parts, loss: LossScale) -> None:
-        if loss != parts.state.loss:
-            self._adopt(trainer, parts, replace(parts.state, loss=loss))
-
-    @contextmanager
-    def _sampled(self, trainer: Any, parts: Parts, pieces: int) -> Iterator[Curvature]:
-        """The curvature of the reservoir's batches."""
-        self._adopt(trainer, parts, parts.state)  # The user's own decay may have moved.
-        batches = parts.laplace.objective.pieces(parts.sampler.reservoir.batches(), pieces)
-        sample = trainers.sample(trainer, self.settings, batches)
-        trainable = trained(parts.laplace.objective.parameters, trainer.optimizers)
-        with logs.progress(trainer) as tick:
-            sample = replace(sample, memory=parts.state.estimator_memory, tick=tick)
-            with parts.laplace.open(sample, trainable, is_skippable=True) as curvature:
-                yield curvature
+            evidence = self._room.fit(partial(parts.evidence, trainer))
+            logs.log(trainer, evidence, self.hyperparameters, self.weight_decay)
 
     def _let_go(self) -> None:
         """Remove every hook, and drop the batches."""

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.optimizers import (
     Group,
     Kind,
+    coupled_decay,
     decay_of,
     innermost,
     kind_of,
@@ -20,6 +23,7 @@ from lightning_marglik.tuning.optimizers import (
     log_divisors,
     rate_of,
 )
+from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
 
 _NEARLY_NONE = 1e-30  # At exactly zero, LARS and LAMB would turn their trust ratio off.
@@ -36,17 +40,11 @@ class Slot(NamedTuple):
 
 
 class Amounts(NamedTuple):
-    """The three ways in which a weight is decayed.
+    """The three ways in which a weight is decayed."""
 
-    Attributes:
-        own: The ``weight_decay`` that its optimizer steps with.
-        penalty: Times its offset from the prior's mean, is added to its gradient.
-        shrink: Times the learning rate and that offset, is taken from the weight itself.
-    """
-
-    own: float
-    penalty: float = 0.0
-    shrink: float = 0.0
+    own: float  # The ``weight_decay`` that its optimizer steps with.
+    penalty: float = 0.0  # Times its offset from the prior's mean, is added to its gradient.
+    shrink: float = 0.0  # Times the learning rate and that offset, is taken from the weight itself.
 
 
 class Change(NamedTuple):
@@ -59,33 +57,40 @@ class Change(NamedTuple):
 class Decay:
     """Says how each weight is decayed under one state. It changes nothing.
 
-    Args:
-        state: The prior and its dose.
-        parameters: The model's, by name.
-        optimizers: Those that train them.
-        scale: The coupled weight decay that a precision of 1 amounts to.
-        is_fixed: Whether the optimizers are left alone.
-
-    Attributes:
-        is_deep: Whether the prior covers more than one matrix.
+    Until an update has tuned the precision it is the user's: the one that they gave, or else what
+    their optimizers' coupled decay amounts to.
     """
 
     def __init__(
         self,
-        state: State,
+        settings: Settings,
         parameters: Mapping[str, Tensor],
+        likelihoods: Sequence[Likelihood],
+        state: State,
         optimizers: Sequence[Optimizer],
-        scale: float,
-        is_fixed: bool,
     ) -> None:
-        self.state = state
+        self.settings = settings
         self.parameters = parameters
+        self.likelihoods = likelihoods
         self.optimizers = optimizers
         self.is_deep = sum(parameters[name].ndim > 1 for name in state.covered) > 1
-        self._scale = scale
-        self._names = {} if is_fixed else {parameters[name]: name for name in state.covered}
+        self._scale = state.loss.per_nat(likelihoods) * settings.temperature / state.n_observations
+        self._names = {parameters[name]: name for name in state.covered if not settings.is_fixed}
         self._scale_free = state.scale_free
-        self._wanted = self._as_decays(state.prior.precision.values)
+        prior = state.prior
+        if not state.is_tuned and settings.prior_precision is not None:
+            prior = prior.at(settings.prior_precision, state.covered)
+        elif not state.is_tuned:
+            decays, group_of = coupled_decay(optimizers), prior.precision.group_of
+            own = {name: decays.get(parameters[name], 0) / self._scale for name in group_of}
+            names = sorted(filter(own.get, own), key=own.__getitem__)  # A group takes its largest.
+            prior = prior.at({prior.names[group_of[name]]: own[name] for name in names}, names)
+        self.state = replace(state, prior=prior)
+        self._wanted = self._as_decays(prior.precision.values)
+
+    def under(self, state: State, optimizers: Sequence[Optimizer]) -> "Decay":
+        """The same run's decay, under another state."""
+        return Decay(self.settings, self.parameters, self.likelihoods, state, optimizers)
 
     def slots(self) -> Iterator[Slot]:
         """The covered weights, but for groups that have zero decay beside decayed ones."""

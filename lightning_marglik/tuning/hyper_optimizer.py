@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_leaves
 
 from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.estimators import LogDet
@@ -18,6 +18,7 @@ from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.tuning.rules import MOST_FACTOR
 from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.state import State
 
 PRIOR = "prior_precision"
 
@@ -51,18 +52,14 @@ class HyperOptimizer:
         self._first_state = self._state()
 
     def step(
-        self,
-        state: Mapping[str, Any],
-        present: Mapping[str, Tensor],
-        measurement: Measurement,
-        log_det: LogDet,
-        norms: Tensor,
+        self, state: State, measurement: Measurement, log_det: LogDet, norms: Tensor
     ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """One update's steps from the ``present`` values: the new values, and the new state."""
+        """One update's steps: the new values, and the optimizer's new state."""
         if not self._leaves:
             return {}, {}
         for name, part in self._parts.items():
-            part.load_state_dict(copy.deepcopy(state.get(name, self._first_state[name])))
+            part.load_state_dict(copy.deepcopy((self._first_state | state.hyper_optimizer)[name]))
+        present = measurement.values | {PRIOR: state.prior.precision.values}
         evidence = measurement.evidence
         costs = log_det.gradient | {PRIOR: -log_det.effective_parameters / present[PRIOR]}
         values = {name: present[name] for name in self._stepped}
@@ -117,14 +114,8 @@ def _limits(hyperparameter: Hyperparameter, value: Tensor) -> tuple[Tensor, Tens
 
 def _optimizer_and_scheduler(made: Any) -> dict[str, Any]:
     """Accept the forms that ``configure_optimizers`` may return, for one optimizer."""
-
-    def flatten(item: Any) -> list[Any]:
-        children = item.values() if isinstance(item, Mapping) else item
-        nested = isinstance(item, Mapping | list | tuple)
-        return [leaf for child in children for leaf in flatten(child)] if nested else [item]
-
-    optimizers = [item for item in flatten(made) if isinstance(item, Optimizer)]
-    schedulers = [item for item in flatten(made) if isinstance(item, LRScheduler)]
+    optimizers = [item for item in tree_leaves(made) if isinstance(item, Optimizer)]
+    schedulers = [item for item in tree_leaves(made) if isinstance(item, LRScheduler)]
     if len(optimizers) != 1 or len(schedulers) > 1:
         raise SetupError(
             "`configure_hyper_optimizer` must return one optimizer, or an optimizer and a "

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_marglik.residuals import Residuals
 
 MOST_FACTOR = 10.0  # The most that one update multiplies or divides a positive value by.
+PRECISIONS = (1e-16, 1e16)
 _DAMPING = 0.8
 _OVERCOUNT = 2
 _LEAST_IN_FORCE = 0.02
@@ -60,18 +61,13 @@ def count_at_anchor(factor: float, count: float, log_det: float) -> float:
     return factor ** -min(1.0, count / max(log_det, 1e-30))
 
 
-def within_rank(count: float, rank: float) -> float:
-    """What an upper estimate is multiplied by: effective parameters cannot outnumber outputs."""
-    return min(1.0, rank / max(count, 1e-30))
-
-
 def discount(count: float, rank: float, is_deep: bool) -> float:
-    """The same for the prior and the noise, so that a larger problem brings no jump in decay.
+    """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
 
-    Where the default can no longer calibrate it, K-FAC counts about twice too many effective
-    parameters in a deep network. A classification loss's settings do better by its whole gradient.
+    Effective parameters cannot outnumber outputs, and K-FAC counts about twice too many in a deep
+    network. A classification loss's settings do better by its whole gradient.
     """
-    return min(1 / _OVERCOUNT if is_deep else 1.0, within_rank(count, rank))
+    return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
 
 
 def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:
@@ -132,9 +128,8 @@ def ceiling(residuals: Residuals, backed: float) -> float:
     high a start, the evidence has only ``backed`` that fraction of it.
     """
     by_depth = (_SAFE_DEPTH / max(_SAFE_DEPTH, residuals.depth)) ** 4
-    return (
-        by_depth * share_beside_a_mean(residuals) * has_begun_to_fit(residuals) * min(1.0, backed)
-    )
+    by_fit = has_begun_to_fit(residuals) * min(1.0, backed)
+    return by_depth * by_fit * share_beside_a_mean(residuals)
 
 
 def share_beside_a_mean(residuals: Residuals) -> float:
@@ -143,9 +138,8 @@ def share_beside_a_mean(residuals: Residuals) -> float:
     Unless a bias holds it, the matrices do, and training must keep restoring what decay takes from
     it. The outputs' growth with the matrices, their ``depth``, shows how much of it they hold.
     """
-    if residuals.signal is None:
-        return 1.0
-    return min(1.0, residuals.signal / max(residuals.depth, 1e-30))
+    signal = math.inf if residuals.signal is None else residuals.signal
+    return min(1.0, signal / max(residuals.depth, 1e-30))
 
 
 def is_near_enough(felt: float, share: float) -> bool:

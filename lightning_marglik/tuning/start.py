@@ -1,7 +1,7 @@
 """The state in which a fit begins."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -64,29 +64,6 @@ def _first_precision(term: Term, depth: int) -> float:
     if not (isinstance(term.likelihood, Gaussian | AroundTheOutput) and spread > 0):
         return 1.0
     return 10.0 ** int(-2 * math.log10(spread) / max(depth, 1))
-
-
-def find_offsets(laplace: Laplace, first: Sample, trainable: Collection[str]) -> list[str]:
-    """The output biases, if the targets have a large mean.
-
-    In a prior around zero they would outweigh all other weights, and leave those with no decay.
-    """
-    with laplace.open(first, trainable) as curvature:
-        terms = curvature.passes.first()
-        is_far = any(term.likelihood.is_far_from_zero(term.target) for term in terms)
-        is_far = first.ranks.agree(is_far) and len(curvature.weights) > 1
-    names = laplace.last_layer(first, trainable) if is_far else []
-    return [name for name in names if name.endswith("bias")]
-
-
-def require_used(declared: Iterable[str], used: Collection[str]) -> None:
-    """Refuse a hyperparameter that could never move."""
-    if missing := [name for name in declared if name not in used]:
-        raise SetupError(
-            f"The evidence does not depend on the hyperparameters {missing}. Use each as a "
-            "tensor (`self.q()`, not `float(self.q)`) in the likelihood or the network, in eval "
-            "mode too, or make it a plain number. A term's weight is declared in `marglik_step`."
-        )
 
 
 def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -> State:

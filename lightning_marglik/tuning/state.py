@@ -18,23 +18,14 @@ _SAVED_AS |= {"estimator_memory": "calibration", "hyper_optimizer": "updater"}
 
 @dataclass(frozen=True)
 class Dose:
-    """How much of the prior the latest update put in force.
+    """How much of the prior the latest update put in force."""
 
-    Attributes:
-        is_whole: Whether the prior stands in for the optimizers' decay, as a penalty would.
-        fraction: If not, how much of it is to be in force. ``None`` leaves training alone.
-        ceiling: The fraction beyond which nothing is added to the optimizer's own decay.
-        scale_free_share: Of the added decay, for weights that feed a normalisation.
-        fastest_shrink: The most that added decay takes of a weight in a step, given a divisor.
-        divisors: What each weight's optimizer divides its gradient by, if it normalises steps.
-    """
-
-    is_whole: bool = False
-    fraction: float | None = None
-    ceiling: float = 1.0
-    scale_free_share: float = 0.0
-    fastest_shrink: float = math.inf
-    divisors: dict[str, float] = field(default_factory=dict)
+    is_whole: bool = False  # The prior stands in for the optimizers' decay, as a penalty would.
+    fraction: float | None = None  # Otherwise this much of it. `None` leaves training alone.
+    ceiling: float = 1.0  # The fraction beyond which nothing is added to the user's own decay.
+    scale_free_share: float = 0.0  # Of the added decay, for weights that feed a normalisation.
+    fastest_shrink: float = math.inf  # The most that it takes of a weight in a normalised step.
+    divisors: dict[str, float] = field(default_factory=dict)  # Of each weight's gradient in one.
 
 
 @dataclass(frozen=True)
