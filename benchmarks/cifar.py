@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -47,6 +48,8 @@ def run(example: Callable, options: str, args: argparse.Namespace) -> dict[str, 
 def rows(task: str, args: argparse.Namespace) -> Iterator[list[str]]:
     example, columns, baselines, tuned = TASKS[task]
     for method, options in (baselines | TUNERS).items():
+        if not re.search(args.only, method):
+            continue
         cells = [method]
         for column in columns.values():
             calls = [f"{column} {options} --seed {seed}" for seed in args.seeds]
@@ -64,6 +67,7 @@ def rows(task: str, args: argparse.Namespace) -> Iterator[list[str]]:
 def main() -> None:
     options = runs.parser(__doc__)
     options.add_argument("task", choices=TASKS)
+    options.add_argument("--only", default="", help="a regular expression for the rows")
     args = options.parse_args()
     runs.print_table(["Test error %", *TASKS[args.task][1]], rows(args.task, args))
 

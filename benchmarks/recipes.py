@@ -124,7 +124,7 @@ def _dropout_cnn() -> nn.Module:
     return models.with_dropout(_CNN(), 0.3)
 
 
-def _table_mlp(inputs: int, outputs: int = 1) -> nn.Module:
+def table_mlp(inputs: int, outputs: int = 1) -> nn.Module:
     hidden = nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()
     return nn.Sequential(*hidden, nn.Linear(64, outputs))
 
@@ -178,7 +178,7 @@ SUITE = {
     ),
     **{
         name: Recipe(
-            load, partial(_table_mlp, inputs), AdamW, 3e-3, 100, likelihood=loss, cosine=True
+            load, partial(table_mlp, inputs), AdamW, 3e-3, 100, likelihood=loss, cosine=True
         )
         for name, load, inputs, loss in (
             ("concrete, regression", partial(data.table, "concrete", 700), 8, "gaussian"),
@@ -195,7 +195,7 @@ SUITE = {
     },
     "concrete, Gaussian NLL": Recipe(
         partial(data.table, "concrete", 700),
-        partial(_table_mlp, 8, 2),
+        partial(table_mlp, 8, 2),
         AdamW,
         3e-3,
         100,
@@ -205,7 +205,7 @@ SUITE = {
     **{
         f"{name}, raw targets{suffix}": Recipe(
             partial(data.table, name, 300, raw_targets=True),
-            partial(_table_mlp, inputs),
+            partial(table_mlp, inputs),
             AdamW,
             1e-2,
             100,

@@ -24,7 +24,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "initial": {"prior_mean": "initial"},
     "all": {"apply": "all"},
-    "layerwise": {"prior": "layerwise"},
+    **{prior: {"prior": prior} for prior in ("layerwise", "inputwise", "unitwise")},
 }
 SEARCHES = Path(__file__).with_name("searches.json")
 _OVER_LABELS = ("categorical", "bernoulli")

@@ -20,7 +20,8 @@ class Hyperparameter(nn.Module):
         value: Where tuning starts.
         bounds: The closed interval to stay in. The hyper-optimizer steps the value itself, which
             is projected back after each step, so it may start on a bound.
-        positive: Keep the value above zero. The hyper-optimizer steps its logarithm.
+        positive: Keep the value above zero, and within any bounds. The hyper-optimizer steps its
+            logarithm.
 
     Example:
         >>> q = Hyperparameter(0.25, bounds=(0.0, 1.0))
@@ -40,8 +41,6 @@ class Hyperparameter(nn.Module):
         super().__init__()
         start = torch.as_tensor(value, dtype=torch.float64).detach().clone()
         low, high = bounds or (-math.inf, math.inf)
-        if positive and bounds:
-            raise SetupError("Give a Hyperparameter `bounds` or `positive=True`, not both.")
         if positive and not (start > 0).all():
             raise SetupError(f"A positive Hyperparameter must start above 0, got {value}.")
         if not (low < high and (start.isfinite() & (low <= start) & (start <= high)).all()):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.autograd.graph import Graph
+from lightning_marglik.curvature.autograd.layers import InputShape, input_shapes
 from lightning_marglik.curvature.autograd.scale import scale_free
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
@@ -34,16 +35,20 @@ class Measurement:
         log_det: The estimator's result, scaled to the whole data set.
         survey: The sample's size, and the weights that it used.
         squares: ``‖θ - mean‖²`` for each of those weights.
+        input_squares: Each input's own, for the weights that have ratios.
         values: The declared hyperparameters at which it was taken.
-        fit_gradient: The log likelihood's gradient in them, with some at other values. It works
-            for as long as the curvature that was measured is open.
+        fit_slopes: The log likelihood's gradient in them.
+        fit_gradient: The log likelihood's gradient in those of the likelihoods, with some at other
+            values. It works for as long as the curvature that was measured is open.
     """
 
     evidence: Evidence
     log_det: LogDet
     survey: Survey
     squares: dict[str, Tensor]
+    input_squares: dict[str, Tensor]
     values: dict[str, Tensor]
+    fit_slopes: dict[str, Tensor]
     fit_gradient: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 
@@ -110,15 +115,22 @@ class Laplace:
         estimator = self.choose(curvature, estimator)
         log_det, scaling = _log_det(curvature, prior.precision, estimator)
         survey = curvature.survey()
-        squares = {name: x.square().sum() for name, x in prior.offsets(curvature.weights).items()}
+        offsets, ratios = prior.offsets(curvature.weights), prior.precision.ratios
+        by_input = {
+            n: x.square().sum_to_size(ratios[n].shape) for n, x in offsets.items() if n in ratios
+        }
+        squares = {name: x.square().sum() for name, x in offsets.items()}
+        further = {name: (ratios[name] - 1) * x for name, x in by_input.items()}
         precision = prior.precision.values
-        norms = prior.precision.per_group(squares)
+        norms = prior.precision.per_group(
+            {n: x + further[n].sum() if n in further else x for n, x in squares.items()}
+        )
         value = survey.log_likelihood - (precision @ norms + log_det.value).item() / 2
 
         groups = prior.groups(curvature.weights)
         prior_slopes = (log_det.effective_parameters / precision - norms) / 2
         gradient = {name: prior_slopes[index] for name, index in groups.items()}
-        gradient |= curvature.fit_gradient()
+        gradient |= (fit_slopes := curvature.fit_gradient())
         gradient |= {name: gradient.get(name, 0) - g / 2 for name, g in log_det.gradient.items()}
         sums = torch.stack([slope.sum() for slope in gradient.values()])
         if not (math.isfinite(value) and sums.isfinite().all()):
@@ -149,7 +161,9 @@ class Laplace:
             fallbacks=log_det.fallbacks,
         )
         values = {name: leaf.clone() for name, leaf in curvature.hyperparameters.items()}
-        return Measurement(evidence, log_det, survey, squares, values, curvature.fit_gradient)
+        return Measurement(
+            evidence, log_det, survey, squares, by_input, values, fit_slopes, curvature.fit_gradient
+        )
 
     def offsets(self, sample: Sample, trainable: Collection[str]) -> list[str]:
         """The output biases, if the targets have a large mean.
@@ -162,6 +176,12 @@ class Laplace:
             is_far = sample.ranks.agree(is_far) and len(curvature.weights) > 1
         names = self.last_layer(sample, trainable) if is_far else []
         return [name for name in names if name.endswith("bias")]
+
+    def input_shapes(self, sample: Sample) -> dict[str, InputShape]:
+        """Of the subset's layers whose inputs can have a precision each, frozen ones included."""
+        with self.open(sample, self.objective.floating) as curvature:
+            found = [input_shapes(b.sites) for b in curvature.first_batch("ggn")]
+            return {n: s for rank in sample.ranks.gather(found) for x in rank for n, s in x.items()}
 
     def scale_free_layers(self, sample: Sample) -> list[list[str]]:
         """The subset's layers that feed a normalisation, frozen ones included."""

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import torch
 from matplotlib.axes import Axes
+from torch import Tensor
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.evidence import Evidence
@@ -16,6 +17,7 @@ from lightning_marglik.selection import Ranking
 
 History = Sequence[Mapping[str, Any]]
 _MOST_LABELS = 12
+_MOST_BARS = 30
 
 
 def plot_hyperparameters(history: History, ax: Axes | None = None) -> Axes:
@@ -58,6 +60,26 @@ def plot_effective_parameters(evidence: Evidence, ax: Axes | None = None) -> Axe
     ax.barh(range(len(names)), list(evidence.by_group.values()))
     _label_rows(ax, names)
     ax.set(title="Effective parameters")
+    return ax
+
+
+def plot_relevance(
+    relevance: Tensor, names: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
+    """One layer of ``tuner.relevance()``: its 30 most relevant inputs, and the others' sum."""
+    names = [str(index) for index in range(len(relevance))] if names is None else list(names)
+    if len(names) != len(relevance):
+        raise SetupError(f"There are {len(names)} names for {len(relevance)} inputs.")
+    ax = _axes(ax, names)
+    values, order = relevance.sort(descending=True)
+    labels = [names[index] for index in order[:_MOST_BARS].tolist()]
+    bars = values[:_MOST_BARS].tolist()
+    if len(rest := values[_MOST_BARS:]):
+        labels.append(f"{len(rest)} others")
+        bars.append(rest.sum().item())
+    ax.barh(range(len(bars)), bars)
+    _label_rows(ax, labels)
+    ax.set(title="Relevance", xlabel="Share of the layer's")
     return ax
 
 

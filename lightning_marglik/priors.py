@@ -18,36 +18,46 @@ Patterns = str | Sequence[str]
 Grouping = str | Mapping[str, Patterns]
 """``"scalar"``, ``"layerwise"``, ``"tensorwise"``, or patterns by group name."""
 
-PRIORS = ("scalar", "layerwise", "tensorwise", "fixed")
+PRIORS = ("scalar", "layerwise", "tensorwise", "inputwise", "unitwise", "fixed")
+BY_INPUT = ("inputwise", "unitwise")
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The prior's precision ``Λ``. ``precision[name]`` is one weight tensor's, a scalar.
+    """The prior's precision ``Λ``. ``precision[name]`` is one weight tensor's.
+
+    That is a scalar, unless each of the layer's inputs has its own: then it broadcasts to it.
 
     Attributes:
         values: One for each group.
         group_of: The index of each weight's group.
+        ratios: For such weights, each input's precision over the group's.
     """
 
     values: Tensor
     group_of: Mapping[str, int]
+    ratios: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Tensor:
+        value = self.of_group(name)
+        return value * self.ratios[name] if name in self.ratios else value
+
+    def of_group(self, name: str) -> Tensor:
+        """The value of a weight's group."""
         return self.values[self.group_of[name]]
 
     def is_shared(self, *names: str) -> bool:
-        """Whether these weights have one precision, whatever the values are."""
+        """Whether these weights are in one group."""
         return len({self.group_of[name] for name in names}) == 1
 
     def per_element(self, weights: Mapping[str, Tensor]) -> Tensor:
         """The diagonal of ``Λ``, for these weights flattened and joined."""
-        return torch.cat([self[name].expand(weight.numel()) for name, weight in weights.items()])
+        return torch.cat([self[name].expand(w.shape).flatten() for name, w in weights.items()])
 
     def per_group(self, values: Mapping[str, Tensor]) -> Tensor:
-        """Sum a scalar for each weight within its group."""
+        """Sum the elements of a tensor for each weight within its group."""
         index = torch.tensor([self.group_of[name] for name in values], device=self.values.device)
-        stacked = torch.stack(list(values.values())).to(self.values)
+        stacked = torch.stack([value.sum() for value in values.values()]).to(self.values)
         return torch.zeros_like(self.values).index_add(0, index, stacked)
 
 
@@ -101,6 +111,11 @@ class Prior:
         """The prior with these precisions, one for each group."""
         return replace(self, precision=replace(self.precision, values=values))
 
+    def with_ratios(self, ratios: Mapping[str, Tensor]) -> "Prior":
+        """The prior with these multiples of the precisions for some weights' inputs."""
+        ratios = {name: ratio.to(self.precision.values) for name, ratio in ratios.items()}
+        return replace(self, precision=replace(self.precision, ratios=ratios))
+
     def offsets(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each weight's difference from its mean."""
         return {name: w - self.mean[name] if self.mean else w for name, w in weights.items()}
@@ -137,7 +152,7 @@ def unknown_prior(prior: object) -> SetupError:
 
 def group_labels(parameters: Collection[str], grouping: Grouping) -> dict[str, str]:
     """The name of each parameter's group. The first group that matches takes a parameter."""
-    if grouping == "scalar":
+    if grouping in ("scalar", *BY_INPUT):
         return dict.fromkeys(parameters, "")
     if grouping == "layerwise":
         return {name: layer_of(name) for name in parameters}

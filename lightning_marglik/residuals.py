@@ -15,7 +15,7 @@ from lightning_marglik.priors import Prior
 from lightning_marglik.term import Term
 
 _MASKED = -1e3  # A logit below this has been set there, to rule its class out.
-_SUMS = ("pull", "pull_from_mean", "misfit", "constant_misfit", "squares", "sizes")
+_SCALED = ("pull", "pull_from_mean", "misfit", "constant_misfit")
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,38 @@ class Residuals:
     signal: float | None = None
 
 
-def measure_residuals(curvature: Curvature, prior: Prior, scale_free: Collection[str]) -> Residuals:
-    """Take one gradient over the sample. Call it inside ``guarded``, on every rank."""
+def watch_residuals(
+    curvature: Curvature, prior: Prior, scale_free: Collection[str]
+) -> Callable[[], Residuals]:
+    """Take one gradient over the sample, alongside the next pass. The result sums it up.
+
+    Call both inside ``guarded``, on every rank.
+    """
     if prior.mean:  # Their offsets from it have a scale.
         scale_free = ()
+    weights, means = curvature.weights, _RunningMeans()
+
+    def of_batch(terms: list[Term]) -> list[dict[str, Tensor]]:
+        return [
+            _sums(term, partial(means.add, i), weights, prior, scale_free) if is_live(term) else {}
+            for i, term in enumerate(terms)
+        ]
+
     depth = _depth(curvature, scale_free)
+    return partial(_summed_up, curvature, curvature.passes.alongside(of_batch), depth)
+
+
+def _summed_up(
+    curvature: Curvature, found: list[list[dict[str, Tensor]]], depth: float
+) -> Residuals:
+    batches = curvature.passes.completed(found)
     scales = curvature.survey().scales
-    means = _RunningMeans()
     sums = curvature.total(
-        _sums(term, scale, partial(means.add, index), curvature.weights, prior, scale_free)
-        for terms in curvature.passes
-        for index, (term, scale) in enumerate(zip(terms, scales, strict=True))
-        if is_live(term)
+        {name: scale * value if name in _SCALED else value for name, value in of_term.items()}
+        for batch in batches
+        for of_term, scale in zip(batch, scales, strict=True)
     )
-    totals = torch.stack([sums[name] for name in _SUMS])
+    totals = torch.stack([sums[name] for name in (*_SCALED, "squares", "sizes")])
     if not totals.isfinite().all():
         raise NonFiniteError("The gradient on the sampled batches is not finite.")
     pull, pull_from_mean, misfit, constant, squares, sizes = totals.tolist()
@@ -113,7 +131,6 @@ def _is_free(output: Tensor, label_errors: Tensor | None) -> Tensor:
 
 def _sums(
     term: Term,
-    scale: float,
     mean_so_far: Callable[[Tensor, Tensor], Tensor],
     weights: Mapping[str, Tensor],
     prior: Prior,
@@ -121,7 +138,7 @@ def _sums(
 ) -> dict[str, Tensor]:
     likelihood = term.likelihood
     target = term.target.detach()
-    factor = scale * current(term.weight, term.output).detach()
+    factor = current(term.weight, term.output).detach()
     with torch.enable_grad():
         misfit = factor * term.weighted(likelihood.misfit(term.output, target)).sum()
     (slopes,) = torch.autograd.grad(misfit, term.output, materialize_grads=True)

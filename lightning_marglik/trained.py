@@ -228,4 +228,5 @@ def _by_layer(prior: Prior, names: list[str]) -> Prior:
         for name in members
     }
     regrouped = replace(Prior.over(labels, prior.precision.values.device), mean=prior.mean)
-    return regrouped.at({labels[name]: prior.precision[name] for name in names}, names)
+    values = {labels[name]: prior.precision.of_group(name) for name in names}
+    return regrouped.at(values, names).with_ratios(prior.precision.ratios)

@@ -14,7 +14,7 @@ from lightning_marglik.likelihoods import Categorical, Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Prior, group_labels
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.residuals import measure_residuals
+from lightning_marglik.residuals import watch_residuals
 from lightning_marglik.snapshots import Snapshot
 from tests.networks import Net
 
@@ -31,7 +31,7 @@ def measured(net, x, y, likelihood="categorical", batch_size=50, n_data=None, me
         n_data,
     )
     with guarded(objective, names, ranks) as weights:
-        return measure_residuals(Curvature(objective, weights, sample), prior, ())
+        return watch_residuals(Curvature(objective, weights, sample), prior, ())()
 
 
 def stack(depth):

@@ -60,6 +60,22 @@ def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
     assert pulls == approx([0.25] * 3)
 
 
+def test_a_deep_classifier_whose_inside_moves_leans_the_other_way():
+    found = [rules.lean(residuals(hardness), True, is_moving=True) for hardness in (1.0, None)]
+    assert found == [0.5, 1]
+    assert 0.5 < rules.discount_inside(0.5) < rules.discount_inside(1) == 1
+
+
+def test_a_stride_grows_while_the_slope_keeps_its_sign_and_then_closes_in():
+    value, stride, strides = torch.zeros(1), None, []
+    for _ in range(25):
+        stride = rules.stride(stride, 1e-9 * (3 - value), reach=2.0)
+        value = value + stride
+        strides.append(stride.item())
+    assert strides[:4] == approx([0.3, 0.39, 0.5, 0.5])
+    assert value.item() == approx(3, abs=0.03)
+
+
 def test_a_single_layer_does_not_lean():
     assert rules.lean(residuals(), is_deep=False) == 1
 

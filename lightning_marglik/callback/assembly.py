@@ -29,6 +29,8 @@ from lightning_marglik.watching.reservoir import Draw, Reservoir
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.size import counted, require_certain
 
+_BUDGET = 0.02  # The share of training that updates may add, beyond the fewest that a run gets.
+
 
 def assembled(
     trainer: Any,
@@ -95,7 +97,7 @@ def assembled(
         Sampler(objective, reservoir),
         LossWatch(objective, likelihoods, ranks, compares, joined, factor),
         laplace,
-        HyperOptimizer(objective, state.prior.precision.values, settings),
+        HyperOptimizer(objective, state.prior.precision.values, settings, survey.inner),
         Penalty(decay),
     )
     if step.recorder:
@@ -103,7 +105,10 @@ def assembled(
     n_examples = reservoir.n_examples
     schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
     if settings.chooses_estimator:
-        schedule.space_out((plan.passes * n_examples + plan.overhead) / survey.n_data)
+        cost = (plan.passes * n_examples + plan.overhead) / survey.n_data
+        # Each update moves a loss's settings only so far, so they need many.
+        has_settings = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
+        schedule.space_out(cost if has_settings else cost / _BUDGET)
     sampling = f"on {n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))

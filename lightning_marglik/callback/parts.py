@@ -10,10 +10,12 @@ from lightning_marglik.curvature import Curvature
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace, Measurement
-from lightning_marglik.residuals import measure_residuals
+from lightning_marglik.residuals import watch_residuals
+from lightning_marglik.saliency import measure_saliency
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
+from lightning_marglik.tuning.relevance import to_sweep
 from lightning_marglik.tuning.state import LossScale, State
 from lightning_marglik.tuning.update import Update
 from lightning_marglik.watching.loss_watch import LossWatch
@@ -36,19 +38,24 @@ class Parts(NamedTuple):
 
     def evidence(self, trainer: Any, pieces: int) -> Evidence:
         """On the sampled batches, each in this many ``pieces``. It changes nothing."""
-        with self._measured(trainer, pieces) as (_, measurement):
-            return measurement.evidence
+        with self._sampled(trainer, pieces) as curvature:
+            return self._measure(curvature).evidence
 
     def decide(self, trainer: Any, pieces: int) -> tuple[Evidence, State, dict[str, Any]]:
         """The evidence, the state that follows from it, and the reasons."""
-        with self._measured(trainer, pieces) as (curvature, measurement):
-            decay = self.penalty.decay
+        with self._sampled(trainer, pieces) as curvature:
+            decay, prior = self.penalty.decay, self.state.prior
+            watch = None
+            if self.hyper_optimizer.inner or not decay.settings.is_fixed:
+                watch = watch_residuals(curvature, prior, self.state.scale_free)
+            measurement = self._measure(curvature)
             require_used(self.state.values, measurement.evidence.gradient)
-            residuals = None
-            if not decay.settings.is_fixed:
-                residuals = measure_residuals(curvature, self.state.prior, self.state.scale_free)
+            residuals = watch() if watch else None
+            saliency = {}
+            if residuals and (ratios := to_sweep(self.state, residuals)):
+                saliency = measure_saliency(curvature, ratios)
             divisors = decay.measure_divisors(curvature.ranks)
-            update = Update(decay, measurement, residuals, divisors, trainer.global_step)
+            update = Update(decay, measurement, residuals, saliency, divisors, trainer.global_step)
             state, reasons = update.decide(self.hyper_optimizer)
         if pieces == 1:
             loss = self.loss_watch.after_sample(state, measurement.survey.loss_factor)
@@ -64,8 +71,13 @@ class Parts(NamedTuple):
         if loss != self.state.loss:
             self.adopt(trainer, replace(self.state, loss=loss))
 
+    def _measure(self, curvature: Curvature) -> Measurement:
+        return self.laplace.measure(
+            curvature, self.state.prior, self.penalty.decay.settings.estimator
+        )
+
     @contextmanager
-    def _measured(self, trainer: Any, pieces: int) -> Iterator[tuple[Curvature, Measurement]]:
+    def _sampled(self, trainer: Any, pieces: int) -> Iterator[Curvature]:
         self.adopt(trainer, self.state)  # The user's own decay may have moved.
         objective, settings = self.laplace.objective, self.penalty.decay.settings
         batches = objective.pieces(self.sampler.reservoir.batches(), pieces)
@@ -74,7 +86,4 @@ class Parts(NamedTuple):
         with logs.progress(trainer) as tick:
             sample = replace(sample, memory=self.state.estimator_memory, tick=tick)
             with self.laplace.open(sample, trainable, is_skippable=True) as curvature:
-                yield (
-                    curvature,
-                    self.laplace.measure(curvature, self.state.prior, settings.estimator),
-                )
+                yield curvature

@@ -74,6 +74,16 @@ class Schedule:
         most_steps = trainer.global_step + trainer.num_training_batches if is_counted else math.inf
         return epoch + 1 > epochs or most_steps > steps
 
+    @property
+    def batches_per_update(self) -> float:
+        """How many batches the present sample will be chosen among, or 1 if that is not known."""
+        trainer = self._trainer
+        batches = trainer.num_training_batches
+        is_whole = self._batches_seen >= trainer.fit_loop.epoch_loop.batch_idx
+        is_cut_short = 0 <= trainer.max_steps < trainer.global_step + batches
+        is_known = is_whole and not (self._every_n_steps or self.owed or is_cut_short)
+        return batches if is_known and batches < math.inf else 1
+
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
         trainer = self._trainer

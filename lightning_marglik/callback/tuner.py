@@ -19,14 +19,14 @@ from lightning_marglik.callback.parts import Parts
 from lightning_marglik.callback.room import Room
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.devices import moved
-from lightning_marglik.errors import NonFiniteError, TooLargeError
+from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
-from lightning_marglik.priors import Patterns
+from lightning_marglik.priors import Patterns, layer_of
 from lightning_marglik.trained import Tuned, assess, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
 from lightning_marglik.tuning.report import Report, report_on
@@ -46,8 +46,9 @@ class MarginalLikelihoodTuner(Callback):
             such as ``"gaussian"``, a torch loss module or a ``Likelihood`` takes its place.
         apply: ``"missing"`` adds only the decay that training lacks. ``"all"`` puts the whole
             prior in the place of the optimizer's decay, as the papers do.
-        prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, parameter-name patterns by group
-            name, or ``"fixed"``, which leaves training's own weight decay alone.
+        prior: ``"scalar"``, ``"layerwise"``, ``"tensorwise"``, or parameter-name patterns by group
+            name. ``"inputwise"`` adds a precision for each input of the first layer, and
+            ``"unitwise"`` for each hidden unit too. ``"fixed"`` leaves training's decay alone.
         prior_precision: A prior to train under until the first update: one value, or one for
             each group. By default training is the user's own until then.
         prior_mean: ``"zero"``, or ``"initial"`` to shrink toward the weights at the start.
@@ -57,8 +58,8 @@ class MarginalLikelihoodTuner(Callback):
         n_data: The number of training examples, where the loader does not make it certain.
         burn_in: A float is a fraction of training, and an int a number of epochs. By default
             a tenth of training, and at most 2 epochs if the run may be stopped early.
-        every_n_epochs: Between updates. By default 1, or more if the default estimator's updates
-            would outweigh the training between them.
+        every_n_epochs: Between updates. By default 1 with an estimator of your choice. The
+            default one's updates are spread out to cost little, but a run gets at least 15.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
         hyper_steps: The hyper-optimizer's steps in one update.
         max_examples: Sampled for one update, over all ranks, in whole batches. ``None`` takes all.
@@ -172,6 +173,18 @@ class MarginalLikelihoodTuner(Callback):
             return dict(self._saved.get("weight_decay", {}))
         return {key: change.now for key, change in self._parts.penalty.decay.by_group().items()}
 
+    def relevance(self) -> dict[str, Tensor]:
+        """For each layer whose inputs have their own precisions, how much each input matters.
+
+        A layer's values sum to 1. A hidden unit is an input of the layer that follows it.
+        """
+        if not (found := self.state_dict().get("run", {}).get("inputs", {}).get("relevance")):
+            raise SetupError(
+                'Relevance comes from a fit with `prior="inputwise"` or `"unitwise"`, once an '
+                "update has found that the network has begun to fit its data."
+            )
+        return {layer_of(name): (v / v.sum()).float().cpu() for name, v in found.items()}
+
     def report(self) -> Report:
         """What was changed, whether it settled, and anything to distrust. Print it."""
         return report_on(self.history, self.state_dict())
@@ -264,7 +277,8 @@ class MarginalLikelihoodTuner(Callback):
         if not self.settings.is_fixed:
             parts.penalty.attach()
         if self._schedule.may_update or logs.is_monitored(trainer):
-            draw = Draw(trainer.current_epoch, batch_idx, trainer.train_dataloader)
+            among = self._schedule.batches_per_update
+            draw = Draw(trainer.current_epoch, batch_idx, trainer.train_dataloader, among)
             parts.sampler.before_batch(batch, draw)
         parts.loss_watch.before_batch(batch, trainer.global_step)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.term import Term
 
 _FEATURE_BYTES = 2**27
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,6 @@ class Sample:
         with torch.enable_grad():
             return objective.terms(self.batches[index])
 
-    def terms(self, objective: Objective) -> Iterator[list[Term]]:
-        """Run the model on each of this rank's batches."""
-        for index in range(len(self.batches)):
-            yield self.run(objective, index)
-            self.tick()
-
 
 class Passes:
     """Iterates over each batch's terms, and surveys a batch the first time that it runs.
@@ -66,6 +62,7 @@ class Passes:
         self._kept: dict[int, tuple[list[Term], dict[Tensor, int]]] = {}
         self._latest: dict[int, list[Term]] = {}
         self._survey: Survey | None = None
+        self._riders: list[tuple[Callable[[list[Term]], Any], list[Any]]] = []
 
     def __iter__(self) -> Iterator[list[Term]]:
         return self._from(0)
@@ -81,6 +78,18 @@ class Passes:
             self._survey = self.surveyor.finish(self._sample.n_data, self._sample.ranks)
         return self._survey
 
+    def alongside(self, function: Callable[[list[Term]], T]) -> list[T]:
+        """What ``function`` makes of each batch's terms. The list fills as passes reach them."""
+        results: list[T] = []
+        self._riders.append((function, results))
+        self.first()
+        return results
+
+    def completed(self, results: list[T]) -> list[T]:
+        """Such a list, after running the batches that it lacks."""
+        deque(self._from(len(results)), maxlen=0)
+        return results
+
     def forget(self) -> None:
         """Let go of the graphs, for a caller that must see the model run."""
         self._room = 0
@@ -95,6 +104,14 @@ class Passes:
             self._sample.tick()
 
     def _terms(self, index: int) -> list[Term]:
+        terms = self._kept_or_run(index)
+        with torch.no_grad():
+            for function, results in self._riders:
+                if len(results) == index:
+                    results.append(function(terms))
+        return terms
+
+    def _kept_or_run(self, index: int) -> list[Term]:
         terms, versions = self._kept.get(index, ([], {}))
         if any(version_of(tensor) != version for tensor, version in versions.items()):
             self.forget()  # The model changes a tensor in place as it runs.

@@ -36,6 +36,7 @@ class Products:
         self.curvature = curvature
         self.kind = kind
         self.count = 0
+        self._precision = precision
         self.like = next(iter(curvature.weights.values())).new_empty(0)
         self._std = precision.per_element(curvature.weights).rsqrt().to(self.like)
         rows = curvature.rows(kind)
@@ -73,7 +74,7 @@ class Products:
         return self.curvature.ranks.sum(result)
 
     def effective_parameters(self, probes: Tensor, correction: Tensor) -> dict[str, Tensor]:
-        """Each weight's share of ``tr(S (I + S)⁻¹)``, summed over the probes.
+        """Each weight's share of ``tr(S (I + S)⁻¹)``, or each input's, summed over the probes.
 
         ``correction`` is ``v - (I + S)^-1/2 v`` for each probe ``v``.
         """
@@ -82,8 +83,8 @@ class Products:
         else:
             parts = (probes - correction).split(self._chunk)
             shares = sum((self.pull(part).square_().sum(0) for part in parts), 0 * self._std)
-        sums = [part.sum() for part in self._unflatten(shares[None])[0]]
-        return dict(zip(self.curvature.weights, sums, strict=True))
+        parts = zip(self.curvature.weights, self._unflatten(shares[None])[0], strict=True)
+        return {name: part.sum_to_size(self._precision[name].shape) for name, part in parts}
 
     def hypergradient(self, draws: Tensor) -> dict[str, Tensor]:
         """``Σ ∂(xᵀ S x)/∂φ`` over the vectors ``x``, which are held fixed."""

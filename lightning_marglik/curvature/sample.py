@@ -53,6 +53,7 @@ class Curvature:
                 "Check `subset`, and that `marglik_step` does not detach its output."
             )
         self.hyperparameters = {name: h.value for name, h in objective.hyperparameters.items()}
+        self._fit_slopes = self._watch_fit() if self.passes.surveyor.inner else None
 
     def survey(self) -> Survey:
         """The sample's size and fit. It costs a forward pass, unless a pass has come before.
@@ -140,32 +141,47 @@ class Curvature:
         ``parts`` is consumed with gradients enabled, and only if there are hyperparameters.
         A hyperparameter that no part depends on is left out.
         """
-        return self._gradient(parts, self.hyperparameters)
+        if not self.hyperparameters:
+            return {}
+        with torch.enable_grad():
+            return self.total(_gradient(part, self.hyperparameters) for part in parts)
 
     def fit_gradient(self, values: Mapping[str, Tensor] = {}) -> dict[str, Tensor]:
-        """The log likelihood's gradient in the hyperparameters, with some at other ``values``."""
+        """The log likelihood's gradient in the hyperparameters.
+
+        With some at other ``values`` it leaves out those inside the network, and so takes no pass.
+        """
         survey = self.survey()
         leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}
+        if not leaves:
+            return {}
         present = {name: leaves[name].clone() for name in values}
         for name, value in values.items():
             leaves[name].copy_(value)
-        parts = (
-            scale * term.log_likelihood()
-            for terms in (self.sample.terms(self.objective) if survey.inner else survey.terms)
-            for term, scale in zip(terms, survey.scales, strict=True)
-            if len(term.output)
-        )
-        gradient = self._gradient(parts, leaves)
+        if survey.inner and not values:
+            found = self.passes.completed(self._fit_slopes or self._watch_fit())
+        else:
+            found = [_fit_slopes(leaves, terms) for terms in survey.terms]
         for name, value in present.items():
             leaves[name].copy_(value)
-        return gradient
+        return self.total(
+            {name: scale * slope for name, slope in slopes.items()}
+            for batch in found
+            for slopes, scale in zip(batch, survey.scales, strict=True)
+        )
 
-    def _gradient(self, parts: Iterable[Tensor], leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        def of(part: Tensor) -> dict[str, Tensor]:
-            found = torch.autograd.grad(
-                part, [*leaves.values()], retain_graph=True, allow_unused=True
-            )
-            return {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
+    def _watch_fit(self) -> list[list[dict[str, Tensor]]]:
+        leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}
+        return self.passes.alongside(partial(_fit_slopes, leaves))
 
-        with torch.enable_grad():
-            return self.total(of(part) for part in parts if part.requires_grad) if leaves else {}
+
+@torch.enable_grad()
+def _fit_slopes(leaves: Mapping[str, Tensor], terms: list[Term]) -> list[dict[str, Tensor]]:
+    return [_gradient(t.log_likelihood(), leaves) if len(t.output) else {} for t in terms]
+
+
+def _gradient(scalar: Tensor, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not scalar.requires_grad:
+        return {}
+    found = torch.autograd.grad(scalar, [*leaves.values()], retain_graph=True, allow_unused=True)
+    return {name: g for name, g in zip(leaves, found, strict=True) if g is not None}

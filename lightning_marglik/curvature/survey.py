@@ -30,7 +30,7 @@ class Survey:
         used: The weights that the outputs depend on.
         inner: The hyperparameters that act before the likelihood does.
         terms: This rank's terms, detached, with batches joined where they fit. Only the first
-            batch's, unless there are hyperparameters to evaluate them for.
+            batch's, unless a likelihood has hyperparameters to evaluate them for.
     """
 
     n_data: int
@@ -56,13 +56,14 @@ class Surveyor:
 
     Attributes:
         used: The weights that their outputs depend on.
+        inner: The hyperparameters that those depend on.
     """
 
     def __init__(self, objective: Objective, weights: Mapping[str, Tensor]) -> None:
         self._objective = objective
         self._weights = weights
         self.used: set[str] = set()
-        self._inner: set[str] = set()
+        self.inner: set[str] = set()
         self._sums: list[Tensor] = []
         self._sizes: list[tuple[int, int]] = []
         self._kept: list[list[Term]] = []
@@ -79,20 +80,20 @@ class Surveyor:
             with torch.enable_grad():
                 graph = Graph(part for term in terms for part in _tensors(term))
             self.used |= {name for name, weight in self._weights.items() if weight in graph}
-            self._inner |= {name for name, h in tuned.items() if h.value in graph}
+            self.inner |= {name for name, h in tuned.items() if h.value in graph}
         self._sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
         sums = torch.stack([_sums(term, objective, examples) for term in terms]).cpu().double()
         if not sums.isfinite().all():
             raise NonFiniteError("The log likelihood of a sampled batch is not finite.")
         _require_same_terms([*self._sums[:1], sums])
         self._sums.append(sums)
-        if tuned or not self._kept:
+        if tuned.keys() - self.inner or not self._kept:
             self._kept.append([term.detached() for term in terms])
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
         declared_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
-        shares = ranks.gather((self._sums, self._sizes, self.used, self._inner, declared_sizes))
+        shares = ranks.gather((self._sums, self._sizes, self.used, self.inner, declared_sizes))
         all_sums, sizes, used, inner, all_sizes = zip(*shares, strict=True)
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")

@@ -23,7 +23,7 @@ class Auto(LogDetEstimator):
     1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
        outputs.
     2. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds nearly all
-       the data and there are at most 5 million weights.
+       the data, there are at most 5 million weights, and no hyperparameter is inside the network.
     3. Otherwise :class:`KFAC` on the sampled Fisher, which is an upper estimate.
 
     Attributes:
@@ -56,7 +56,8 @@ class Auto(LogDetEstimator):
         if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
             return Exact(max_memory=memory)
         sees_all = 1.1 * growth * survey.n_examples >= survey.n_data
-        suits_slq = self.precise or (sees_all and curvature.n_weights <= _SLQ_WEIGHTS)
+        is_small = curvature.n_weights <= _SLQ_WEIGHTS
+        suits_slq = self.precise or (sees_all and is_small and not survey.inner)
         if not (suits_slq and has_second_derivative(curvature)):
             return KFAC(curvature="fisher", max_memory=memory)
         if self.precise:

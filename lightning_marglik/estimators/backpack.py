@@ -134,6 +134,8 @@ class _OnCopy(AdditiveEstimator):
         return sums
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
+        if precision.ratios:
+            raise SetupError(f"BackPACK cannot give each input a precision. {_INSTEAD}")
         parts = []
         for name in self.weights:
             values = spectrum(statistics[name, "whole"]) / precision[name]

@@ -22,6 +22,7 @@ class LogDet:
     Attributes:
         value: The estimate.
         effective_parameters: ``-∂value/∂log λ`` for each group of the prior.
+        by_input: The same for each input of the weights that have ``Precision.ratios``.
         gradient: ``∂value/∂φ`` for each hyperparameter that it depends on.
         stderr: The standard error of ``value``.
         effective_parameters_stderr: The standard error of their sum.
@@ -43,6 +44,7 @@ class LogDet:
     negative_eigenvalues: int = 0
     fallbacks: dict[str, str] = field(default_factory=dict)
     memory: dict[str, Any] = field(default_factory=dict)
+    by_input: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def count(self) -> float:
@@ -56,6 +58,7 @@ class LogDet:
             value=self.value * factor,
             effective_parameters=self.effective_parameters * factor,
             gradient={name: slope * factor for name, slope in self.gradient.items()},
+            by_input={name: counts * factor for name, counts in self.by_input.items()},
             stderr=self.stderr * factor,
             effective_parameters_stderr=self.effective_parameters_stderr * factor,
         )
@@ -163,22 +166,24 @@ class AdditiveEstimator(LogDetEstimator):
         totals = self.totals(summed)
         scale = 1.0 if summed is curvature else curvature.survey().scales[0]
         values = precision.values.clone().requires_grad_()
+        ratios = {name: ratio.clone().requires_grad_() for name, ratio in precision.ratios.items()}
         tracked = {
             k: v.requires_grad_()
             for k, v in totals.items()
             if curvature.hyperparameters and self.moves(k)
         }
         with torch.enable_grad():
-            value = self.log_det(totals, replace(precision, values=values / scale))
+            value = self.log_det(totals, replace(precision, values=values / scale, ratios=ratios))
         slope, *slopes = torch.autograd.grad(
-            value, [values, *tracked.values()], materialize_grads=True
+            value, [values, *tracked.values(), *ratios.values()], materialize_grads=True
         )
+        by_input = {n: -g * ratios[n] for n, g in zip(ratios, slopes[len(tracked) :], strict=True)}
         # The chain rule, batch by batch: a second pass differentiates each batch's share.
-        cotangents = dict(zip(tracked, slopes, strict=True))
+        cotangents = dict(zip(tracked, slopes, strict=False))
         gradient = curvature.hypergradient(
             inner(self.statistics(batch), cotangents) for batch in summed.batches(self.curvature)
         )
-        return LogDet(value.item(), -slope * precision.values, gradient)
+        return LogDet(value.item(), -slope * precision.values, gradient, by_input=by_input)
 
 
 def inner(statistics: Statistics, cotangents: Statistics) -> Tensor:

@@ -58,6 +58,7 @@ class Calibration:
             value=value,
             effective_parameters=corrected,
             gradient={name: slope * overall for name, slope in rough.gradient.items()},
+            by_input={name: each * overall for name, each in rough.by_input.items()},
             stderr=value * self.error,
             effective_parameters_stderr=corrected.sum().item() * self.error,
             converged=self.converged,

@@ -91,7 +91,9 @@ def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> 
 
     kernel = torch.zeros(sum(counts), sum(counts), dtype=widest_float(device), device=device)
     for name in curvature.weights:
-        kernel += _kernel(name, parts, counts) / precision[name]
+        kernel += _kernel(
+            name, parts, counts, precision.ratios.get(name), curvature
+        ) / precision.of_group(name)
     value, inverse = log_det_and_inverse(kernel)
 
     effective = {}
@@ -100,18 +102,22 @@ def _in_example_space(curvature: Curvature, precision: Precision, kind: str) -> 
         for rows in local
         if curvature.hyperparameters
     ]
+    ratios = {name: ratio.clone().requires_grad_() for name, ratio in precision.ratios.items()}
     for name in curvature.weights:
-        with torch.set_grad_enabled(bool(tracked)):
-            share = (inverse * _kernel(name, parts, counts)).sum() / precision[name]
+        with torch.set_grad_enabled(bool(tracked) or name in ratios):
+            own = _kernel(name, parts, counts, ratios.get(name), curvature)
+            share = (inverse * own).sum() / precision.of_group(name)
         leaves = [leaf for rows in tracked for key, leaf in rows.items() if key[0] == name]
+        leaves += [ratios[name]] if name in ratios else []
         if share.requires_grad and leaves:
             share.backward(inputs=leaves)
         effective[name] = share.detach()
+    by_input = {name: -r.grad * r for name, r in ratios.items() if r.grad is not None}
     gradient = curvature.hypergradient(
         inner(_rows(batch), {key: leaf.grad for key, leaf in rows.items()})  # type: ignore[misc]
         for batch, rows in zip(curvature.batches(kind), tracked, strict=True)
     )
-    return LogDet(value.item(), precision.per_group(effective), gradient)
+    return LogDet(value.item(), precision.per_group(effective), gradient, by_input=by_input)
 
 
 def _rows(batch: Linearization) -> Statistics:
@@ -132,8 +138,14 @@ def _rows(batch: Linearization) -> Statistics:
     return inputs | {key: torch.stack(rows, 1) for key, rows in columns.items()}
 
 
-def _kernel(name: str, parts: list[Statistics], counts: list[int]) -> Tensor:
-    """One weight's ``M Mᵀ``, over batches that have ``counts`` rows."""
+def _kernel(
+    name: str,
+    parts: list[Statistics],
+    counts: list[int],
+    ratios: Tensor | None,
+    curvature: Curvature,
+) -> Tensor:
+    """One weight's ``M Mᵀ``, over batches that have ``counts`` rows, each input over its ratio."""
     like = next(part[name, "outputs"] for part in parts if (name, "outputs") in part)
     dtype = widest_float(like.device)
     if all((name, "inputs") in part for part in parts):
@@ -142,13 +154,14 @@ def _kernel(name: str, parts: list[Statistics], counts: list[int]) -> Tensor:
         delta = torch.cat([rows.flatten(0, 1) for rows in outputs]).to(dtype)
         widths = torch.tensor([rows.shape[1] for rows in outputs for _ in range(len(rows))])
         owner = torch.repeat_interleave(widths).to(a.device)
-        gram = a @ a.T
+        gram = (a if ratios is None else a / ratios.flatten()) @ a.T
         return (gram if len(owner) == len(a) else gram[owner][:, owner]) * (delta @ delta.T)
     dense = [_dense_rows(name, part) for part in parts]
     length = next(rows.shape[1] for rows in dense if rows is not None)
     pairs = zip(dense, counts, strict=True)
     rows = torch.cat([like.new_zeros(n, length) if r is None else r for r, n in pairs]).to(dtype)
-    return rows @ rows.T
+    shape = curvature.weights[name].shape
+    return (rows if ratios is None else rows / ratios.expand(shape).flatten()) @ rows.T
 
 
 def _dense_rows(name: str, part: Statistics) -> Tensor | None:

@@ -41,10 +41,12 @@ def with_bias(factor: Tensor, total: Tensor, rows: Tensor) -> Tensor:
     return torch.cat([torch.cat([factor, total[:, :, None]], 2), edge[:, None]], 1)
 
 
-def rescale_last(factor: Tensor, ratio: Tensor) -> Tensor:
-    """Scale a factor's last input by ``√ratio``."""
-    scale = torch.cat([factor.new_ones(factor.shape[-1] - 1), ratio.reshape(1).to(factor)])
-    return factor * scale if factor.ndim == 2 else factor * torch.outer(scale, scale).sqrt()
+def rescaled(factor: Tensor, scales: Tensor | None) -> Tensor:
+    """The factor of inputs that are each multiplied by the root of their scale."""
+    if scales is None:
+        return factor
+    roots = scales.to(factor).sqrt()
+    return factor * (roots.square() if factor.ndim == 2 else torch.outer(roots, roots))
 
 
 def spectrum(factor: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Kronecker-factored blocks (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.layers import Layer, find_layers
 from lightning_marglik.curvature.autograd.rules import Convolution, Lookup, Product
 from lightning_marglik.curvature.autograd.sites import Site
+from lightning_marglik.curvature.autograd.views import ViewFinder, Views
 from lightning_marglik.devices import widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import (
@@ -25,15 +27,17 @@ from lightning_marglik.estimators.checks import require_factors, require_right_g
 from lightning_marglik.estimators.factors import (
     kronecker_log_det,
     packed_gram,
-    rescale_last,
+    rescaled,
     unpacked,
     with_bias,
 )
+from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
 _FULL_BLOCK = 256  # A tensor this small that has no factors gets its whole block.
 _MOST_ROUNDING = 0.01
+_UNREACHED = 1e-9
 
 
 @dataclass(kw_only=True)
@@ -41,8 +45,9 @@ class KFAC(LogDetEstimator):
     """One block per layer, ``G ≈ mean(a aᵀ) ⊗ Σ δ δᵀ``, from its inputs and output gradients.
 
     Linear layers however they are spelled, convolutions and embeddings are factored, each with its
-    bias, and each position or call counts as a row of its own. Any other tensor gets its exact
-    block if it is small, and its exact diagonal if not; ``Evidence.fallbacks`` names such weights.
+    bias, and each position or call counts as a row of its own. Views that are pooled count as one,
+    with their mean input and their summed gradient (Immer et al., 2022). Any other tensor gets its
+    exact block if it is small, and its exact diagonal if not; ``Evidence.fallbacks`` names those.
     The cost is about one training epoch over the sample for each column of the curvature, and twice
     that if rounding could move the result by 1%: the factors are then summed again in float64.
 
@@ -75,17 +80,20 @@ class KFAC(LogDetEstimator):
             result = blocks.estimate(curvature, precision)
         except _RoundedError:
             result = blocks.in_float64().estimate(curvature, precision)
-        return replace(result, fallbacks=blocks.fallbacks(curvature.weights))
+        return replace(result, fallbacks=blocks.fallbacks())
 
     def blocks(self, curvature: Curvature) -> "Blocks":
         """Choose each weight's kind of block, from each rank's first batch."""
         found: dict[str, Layer | None] = {}
+        find_views, has_views = ViewFinder(), False
         for batch in curvature.first_batch("ggn"):
             in_batch = find_layers(batch.sites)
+            uses = {name: factored_sites(batch, name) for name in in_batch}
+            has_views |= bool(find_views(batch.term.output, uses))
             for name in batch.sites:
                 layer = in_batch.get(name)
                 found[name] = layer if found.get(name, layer) == layer else None
-        votes = curvature.ranks.gather(found)
+        votes, with_views = zip(*curvature.ranks.gather((found, has_views)), strict=True)
         choices = {
             name: {vote[name] for vote in votes if name in vote} for name in curvature.weights
         }
@@ -101,9 +109,10 @@ class KFAC(LogDetEstimator):
         blocks = Blocks(
             curvature=self.curvature,
             layers=layers,
-            others=[name for name in curvature.weights if name not in factored],
+            others={name: w.shape for name, w in curvature.weights.items() if name not in factored},
             max_factor=self.max_factor,
-            inputs_move=bool(curvature.hyperparameters and curvature.survey().inner),
+            inputs_move=lambda: bool(curvature.survey().inner),
+            find_views=find_views if any(with_views) else None,
             dtype=dtype,
             ranks=curvature.ranks,
         )
@@ -121,9 +130,10 @@ class Blocks(AdditiveEstimator):
     """K-FAC once each weight's kind of block is chosen."""
 
     layers: dict[str, Layer]
-    others: list[str]
+    others: dict[str, torch.Size]
     max_factor: int
-    inputs_move: bool
+    inputs_move: Callable[[], bool]  # Asked only once a pass has surveyed the sample.
+    find_views: ViewFinder | None
     dtype: torch.dtype
     ranks: Ranks
 
@@ -138,12 +148,12 @@ class Blocks(AdditiveEstimator):
         factors = [(layer.groups, side) for layer in self.layers.values() for side in layer.sides]
         return [(groups, side) for groups, side in factors if side <= self.max_factor]
 
-    def fallbacks(self, weights: dict[str, Tensor]) -> dict[str, str]:
+    def fallbacks(self) -> dict[str, str]:
         """The matrices that lack their factors, and the vectors that keep only a diagonal."""
         found = {}
-        for name in self.others:
-            is_large = weights[name].numel() > _FULL_BLOCK
-            if weights[name].ndim > 1:
+        for name, shape in self.others.items():
+            is_large = shape.numel() > _FULL_BLOCK
+            if len(shape) > 1:
                 found[name] = "diagonal" if is_large else "full block"
             elif is_large:
                 found[name] = "diagonal of a vector"
@@ -153,7 +163,7 @@ class Blocks(AdditiveEstimator):
         return found
 
     def moves(self, key: Any) -> bool:
-        return self.inputs_move or key[1] in ("outputs", "whole")
+        return self.inputs_move() or key[1] in ("outputs", "whole")
 
     def statistics(self, batch: Linearization) -> Statistics:
         sums: Statistics = {}
@@ -161,22 +171,31 @@ class Blocks(AdditiveEstimator):
         uses = [(name, site) for name in sites for site in sites[name]]
         reached: Statistics = {}  # Above zero for what counts in an input factor. Padding does not.
 
+        views = self.find_views(batch.term.output, sites) if self.find_views else {}
+        pooled: Statistics = {}
+
         def add_outputs(name: str, site: Site, delta: Tensor) -> None:
-            add_to(sums, (name, "outputs"), self._factor(delta, site))
-            if _has_positions(site, delta, len(sites[name])):
+            if site in views:
+                add_to(pooled, name, views[site].total(delta))
+            else:
+                add_to(sums, (name, "outputs"), self._factor(delta, site))
+            if site in views or _has_positions(site, delta.shape[1] * len(sites[name])):
                 add_to(reached, site, delta.detach().flatten(2).abs().sum(2))
 
         others = [name for name in self.others if name in batch.sites]
         for column in batch.columns(others, {s: partial(add_outputs, n, s) for n, s in uses}):
             sizes = column.cotangent.detach().reshape(batch.shape[0], -1).abs().sum(1)
             add_to(reached, "examples", sizes)
+            for name in list(pooled):
+                add_to(sums, (name, "outputs"), self._factor(pooled.pop(name), sites[name][0]))
             for name in others:
                 add_to(sums, (name, "whole"), self._whole_block(column, name, batch.weights[name]))
-        if torch.is_grad_enabled() and not self.inputs_move:
+        if torch.is_grad_enabled() and not self.inputs_move():
             return sums
         examples = None if reached["examples"].all() else reached["examples"][:, None]
-        for name, site in uses:
-            self._add_inputs(sums, name, site, reached.get(site, examples))
+        for name, own in sites.items():
+            for site in [_mean_view(own, views, reached)] if own[0] in views else own:
+                self._add_inputs(sums, name, site, reached.get(site, examples))
         return sums
 
     def factors(self, statistics: Statistics, name: str) -> tuple[Tensor, Tensor]:
@@ -188,13 +207,29 @@ class Blocks(AdditiveEstimator):
             inputs = with_bias(inputs, statistics[name, "total"], rows)
         return inputs / rows.clamp(min=1), unpacked(statistics[name, "outputs"], layer.sides[-1])
 
+    def scales(self, name: str, precision: Precision) -> Tensor | None:
+        """The prior variance of each of a block's inputs over its group's, unless all are 1."""
+        layer, ratios = self.layers.get(name), precision.ratios.get(name)
+        if layer is None:
+            return None if ratios is None else 1 / ratios.expand(self.others[name]).flatten()
+        bias = layer.bias or name
+        if ratios is None and precision.is_shared(name, bias):
+            return None
+        ratios = precision.values.new_ones(1) if ratios is None else ratios.flatten()
+        of_bias = precision.of_group(name) / precision.of_group(bias)
+        # A convolution's patches have the channels last.
+        of_inputs = 1 / ratios.repeat((layer.sides[0] - bool(layer.bias)) // len(ratios))
+        return torch.cat([of_inputs, of_bias[None]])[: layer.sides[0]]
+
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
-        products = [([statistics[name, "whole"]], precision[name]) for name in self.others]
-        for name, layer in self.layers.items():
+        products = []
+        for name in self.others:
+            whole = rescaled(statistics[name, "whole"], self.scales(name, precision))
+            products.append(([whole], precision.of_group(name)))
+        for name in self.layers:
             inputs, outputs = self.factors(statistics, name)
-            if layer.bias and not precision.is_shared(name, layer.bias):
-                inputs = rescale_last(inputs, precision[name] / precision[layer.bias])
-            products.append(([outputs, inputs], precision[name]))
+            inputs = rescaled(inputs, self.scales(name, precision))
+            products.append(([outputs, inputs], precision.of_group(name)))
         value, rounded = torch.stack([kronecker_log_det(*product) for product in products]).sum(0)
         can_widen = self.dtype != widest_float(self.ranks.device)
         if can_widen and self.ranks.agree(bool(rounded > (1 + _MOST_ROUNDING) * value)):
@@ -244,8 +279,24 @@ def factored_sites(batch: Linearization, name: str) -> list[Site]:
     return sites
 
 
-def _has_positions(site: Site, delta: Tensor, uses: int) -> bool:
-    """Whether an example's rows can be padding one by one, as in a sequence."""
+def _has_positions(site: Site, rows: int) -> bool:
+    """Whether an example's ``rows`` can be padding one by one, as in a sequence."""
     if site.ownership.index is not None or isinstance(site.rule, Lookup):
         return True
-    return not isinstance(site.rule, Convolution) and delta.shape[1] * uses > 1
+    return not isinstance(site.rule, Convolution) and rows > 1
+
+
+def _mean_view(sites: list[Site], views: dict[Site, Views], reached: Statistics) -> Site:
+    """One site in the place of a weight's, with the mean of the inputs of the reached views."""
+    sums: Statistics = {}
+    for site in sites:
+        rows = at_least_float32(site.ownership.sort(cast(Tensor, site.rule.inputs())))
+        # If no view was reached, as behind dead units, all count alike.
+        shares = (reached[site] > 0).to(rows) + _UNREACHED * views[site].is_live
+        shares = shares.view(*shares.shape, *[1] * (rows.ndim - 2))
+        for key, value in ("rows", rows * shares), ("shares", shares), ("reached", reached[site]):
+            add_to(sums, key, views[site].total(value))
+    mean = replace(sites[0], pooled=sums["rows"] / sums["shares"], _kept=None)
+    if _has_positions(mean, sums["rows"].shape[1]):
+        reached[mean] = sums["reached"]
+    return mean

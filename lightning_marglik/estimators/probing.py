@@ -108,6 +108,7 @@ class ProbingEstimator(LogDetEstimator):
         return LogDet(
             value=mean[0].item(),
             effective_parameters=split * scale,
+            by_input={name: shares[name] * scale for name in shares if name in precision.ratios},
             gradient={name: slope * scale for name, slope in gradient.items()},
             stderr=stderr[0].item(),
             effective_parameters_stderr=stderr[1].item(),

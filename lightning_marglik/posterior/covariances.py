@@ -14,7 +14,7 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.rules import Lookup
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
-from lightning_marglik.estimators.factors import rescale_last
+from lightning_marglik.estimators.factors import rescaled
 from lightning_marglik.estimators.kfac import factored_sites
 from lightning_marglik.estimators.weight_space import WeightSpace
 from lightning_marglik.priors import Precision
@@ -34,7 +34,7 @@ def covariance(
         return _kronecker(curvature, precision, estimator)
     if isinstance(estimator, Diagonal):
         diagonals = estimator.totals(curvature)
-        return [_single(name, d.reshape(1, -1), precision) for name, d in diagonals.items()]
+        return [_diagonal(name, d, precision) for name, d in diagonals.items()]
     raise SetupError(
         f"{estimator.name} gives no covariance. Use `Exact()`, `KFAC()` or `Diagonal()`."
     )
@@ -70,37 +70,46 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
 def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> list[Block]:
     plan = estimator.blocks(curvature).in_float64()
     sums = plan.totals(curvature)
-    blocks = [_single(name, sums[name, "whole"], precision) for name in plan.others]
+    blocks: list[Block] = []
+    for name in plan.others:
+        values, basis, scales = _whitened(sums[name, "whole"], plan.scales(name, precision))
+        variances = scales / (values[0] + precision.of_group(name))
+        if basis is None:
+            blocks.append({"form": "diagonal", "names": [name], "variances": variances})
+        else:
+            matrix = basis[0] * variances @ basis[0].T
+            blocks.append({"form": "dense", "names": [name], "matrix": matrix})
     for name, layer in plan.layers.items():
-        ratio = precision[name] / precision[layer.bias or name]
         inputs, outputs = plan.factors(sums, name)
-        left, left_basis = _eigen(outputs)
-        right, right_basis = _eigen(rescale_last(inputs, ratio))
+        left, left_basis, _ = _whitened(outputs, None)
+        right, right_basis, scales = _whitened(inputs, plan.scales(name, precision))
         blocks.append(
             {
                 "form": "kronecker",
                 "name": name,
-                "bias_input": ratio.sqrt().item() if layer.bias else None,
+                "bias_input": 1.0 if layer.bias else None,
                 "output_basis": left_basis,
                 "input_basis": right_basis,
-                "variances": 1 / (left[:, :, None] * right[:, None] + precision[name]),
+                "variances": scales
+                / (left[:, :, None] * right[:, None] + precision.of_group(name)),
             }
         )
     dtype = next(iter(curvature.weights.values())).dtype
     return map_tensors(lambda tensor: tensor.to(dtype), blocks)
 
 
-def _single(name: str, block: Tensor, precision: Precision) -> Block:
-    values, basis = _eigen(block)
-    variances = 1 / (values[0] + precision[name])
-    if basis is None:
-        return {"form": "diagonal", "names": [name], "variances": variances}
-    return {"form": "dense", "names": [name], "matrix": basis[0] * variances @ basis[0].T}
+def _diagonal(name: str, diagonal: Tensor, precision: Precision) -> Block:
+    variances = (1 / (diagonal + precision[name])).flatten().to(diagonal)
+    return {"form": "diagonal", "names": [name], "variances": variances}
 
 
-def _eigen(factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    values, basis = (factor, None) if factor.ndim == 2 else torch.linalg.eigh(factor)
-    return values.clamp(min=0), basis
+def _whitened(factor: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | int]:
+    """The eigenvalues of a rescaled factor, and a basis that holds the scales, or else those."""
+    factor = rescaled(factor, scales)
+    if factor.ndim == 2:
+        return factor.clamp(min=0), None, 1 if scales is None else scales
+    values, basis = torch.linalg.eigh(factor)
+    return values.clamp(min=0), basis if scales is None else scales.sqrt()[:, None] * basis, 1
 
 
 def _read_dense(block: Block, batch: Linearization, column: Column) -> Tensor:

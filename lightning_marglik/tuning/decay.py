@@ -1,7 +1,7 @@
 """The decay in force on each weight, derived from the state."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
 
 _NEARLY_NONE = 1e-30  # At exactly zero, LARS and LAMB would turn their trust ratio off.
+_STABLE = 0.01  # Of a weight, in a plain step. Momentum carries that up to a hundred times further.
 
 
 class Slot(NamedTuple):
@@ -87,6 +88,8 @@ class Decay:
             prior = prior.at({prior.names[group_of[name]]: own[name] for name in names}, names)
         self.state = replace(state, prior=prior)
         self._wanted = self._as_decays(prior.precision.values)
+        self._layout: object = None
+        self._alike: list[list[Slot]] = []
 
     def under(self, state: State, optimizers: Sequence[Optimizer]) -> "Decay":
         """The same run's decay, under another state."""
@@ -102,6 +105,24 @@ class Decay:
                 for weight in group["params"]:
                     if weight in self._names:
                         yield Slot(self._names[weight], weight, optimizer, group, kind)
+
+    def alike(self) -> list[list[Slot]]:
+        """The slots, in lists that have the same amounts. It is kept while the groups stay."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        layout = [(id(group), len(group["params"]), not decay_of(group)) for group in groups]
+        if layout != self._layout:
+            lists: dict[Hashable, list[Slot]] = {}
+            for slot in self.slots():
+                divisor = self.state.dose.divisors.get(slot.name)
+                key = (
+                    id(slot.group),
+                    self._wanted[slot.name],
+                    divisor,
+                    slot.name in self._scale_free,
+                )
+                lists.setdefault(key, []).append(slot)
+            self._layout, self._alike = layout, list(lists.values())
+        return self._alike
 
     def exempt(self) -> list[str]:
         """The covered matrices that :meth:`slots` leaves out."""
@@ -133,6 +154,14 @@ class Decay:
         if slot.kind is Kind.DECOUPLED:
             return Amounts(own, shrink=min(change, most))
         return Amounts(own, penalty=min(change * (unit or 1), divisor and most * divisor))
+
+    def by_input(self, slot: Slot) -> Tensor:
+        """The further penalty on each input of a weight that has ratios, within a stable step."""
+        dose = self.state.dose
+        haste = 1 if dose.is_whole else self.state.inputs.haste.get(slot.name, 0)
+        excess = haste * (self.state.prior.precision.ratios[slot.name] - 1)
+        most = math.inf if slot.name in dose.divisors else _STABLE / max(rate_of(slot.group), 1e-30)
+        return (self._wanted[slot.name] * excess).clamp(max=most).to(slot.weight)
 
     def unit(self, slot: Slot, divisors: Mapping[str, float] | None = None) -> float | None:
         """The coupled decay that the optimizer's ``weight_decay=1`` amounts to, if it is known."""

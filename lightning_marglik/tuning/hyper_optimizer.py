@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
-from lightning_marglik.tuning.rules import MOST_FACTOR
+from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
 
@@ -27,13 +28,22 @@ class HyperOptimizer:
     """Climbs the exact log likelihood, minus a log determinant that is linear in the leaves.
 
     So one curvature pass pays for all its steps. Its optimum in a precision or a noise level is
-    MacKay's fixed point. It keeps nothing between updates: :meth:`step` is given its state.
+    MacKay's fixed point. For a value inside the network the log likelihood would take a pass, so
+    its slope is held, and the value goes as far as its stride. It keeps nothing between updates:
+    :meth:`step` is given its state.
 
     Attributes:
+        inner: The hyperparameters inside the network.
         left_out: The bounds of each noise that goes straight to its fixed point instead.
     """
 
-    def __init__(self, objective: Objective, precision: Tensor, settings: Settings) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        precision: Tensor,
+        settings: Settings,
+        inner: Collection[str] = (),
+    ) -> None:
         self._settings = settings
         declared = objective.hyperparameters
         likelihoods = [*objective.model.modules(), objective.likelihood]
@@ -42,6 +52,7 @@ class HyperOptimizer:
         self._stepped = {name: h for name, h in declared.items() if name not in self.left_out}
         if not settings.fixed_point:
             self._stepped[PRIOR] = Hyperparameter(precision, positive=True)
+        self.inner = inner
         self._leaves = {
             name: h.to_leaf(h.value).clone().requires_grad_() for name, h in self._stepped.items()
         }
@@ -63,16 +74,31 @@ class HyperOptimizer:
         evidence = measurement.evidence
         costs = log_det.gradient | {PRIOR: -log_det.effective_parameters / present[PRIOR]}
         values = {name: present[name] for name in self._stepped}
-        limits = {name: _limits(h, present[name]) for name, h in self._stepped.items()}
+        reaches: dict[str, Any] = {
+            name: _reach(h, present[name]) for name, h in self._stepped.items()
+        }
+        held = {n: measurement.fit_slopes.get(n, 0 * present[n]) for n in measurement.survey.inner}
+        last = state.hyper_optimizer.get("strides", {})
+        strides = {
+            name: rules.stride(last.get(name), fit - costs.get(name, 0) / 2, reaches[name])
+            for name, fit in held.items()
+        }
+        reaches |= {name: stride.abs() for name, stride in strides.items()}
+        limits = {
+            name: _limits(h, present[name], reaches[name]) for name, h in self._stepped.items()
+        }
         for name, h in self._stepped.items():
             self._leaves[name].copy_(h.to_leaf(present[name]))
 
         for _ in range(self._settings.hyper_steps):
-            declared = {name: value for name, value in values.items() if name != PRIOR}
-            fits = measurement.fit_gradient(declared) | {PRIOR: -norms / 2}
+            declared = {
+                name: value for name, value in values.items() if name != PRIOR and name not in held
+            }
+            fits = (measurement.fit_gradient(declared) if declared else {}) | {PRIOR: -norms / 2}
             for name, h in self._stepped.items():
                 now, then = (values[name], present[name]) if h.positive else (1, 1)
-                slope = fits.get(name, 0) * now - costs.get(name, 0) * then / 2
+                fit = held[name] * then if name in held else fits.get(name, 0) * now
+                slope = fit - costs.get(name, 0) * then / 2
                 self._leaves[name].grad = torch.zeros_like(values[name]) - slope / evidence.n_data
             if clip := self._settings.gradient_clip_val:
                 torch.nn.utils.clip_grad_norm_(self._leaves.values(), clip)
@@ -87,28 +113,31 @@ class HyperOptimizer:
             scheduler.step(sign * evidence.value / evidence.n_data)
         elif scheduler:
             scheduler.step()
-        return values, self._state()
+        return values, self._state() | {"strides": strides}
 
     def _state(self) -> dict[str, Any]:
         return copy.deepcopy({name: part.state_dict() for name, part in self._parts.items()})
 
     def _default(self, leaves: list[Tensor]) -> Optimizer:
-        pairs = zip(leaves, self._stepped.values(), strict=True)
-        return torch.optim.Adam({"params": [x], "lr": _reach(h, h.value) / 50} for x, h in pairs)
+        rates = [
+            _reach(h, h.value) / (1 if n in self.inner else 50) for n, h in self._stepped.items()
+        ]
+        return torch.optim.Adam(
+            {"params": [x], "lr": r} for x, r in zip(leaves, rates, strict=True)
+        )
 
 
 def _reach(hyperparameter: Hyperparameter, value: Tensor) -> float:
     """How far one update may move a leaf."""
     if hyperparameter.positive:
-        return math.log(MOST_FACTOR)
+        return math.log(rules.MOST_FACTOR)
     low, high = hyperparameter.bounds
     return (high - low if math.isfinite(high - low) else max(1, value.abs().max().item())) / 4
 
 
-def _limits(hyperparameter: Hyperparameter, value: Tensor) -> tuple[Tensor, Tensor]:
-    leaf = hyperparameter.to_leaf(value)
-    reach = _reach(hyperparameter, value)
-    low, high = hyperparameter.bounds
+def _limits(h: Hyperparameter, value: Tensor, reach: Tensor | float) -> tuple[Tensor, Tensor]:
+    leaf = h.to_leaf(value)
+    low, high = h.to_leaf(value.new_tensor(h.bounds).clamp(min=0 if h.positive else -math.inf))
     return (leaf - reach).clamp(min=low), (leaf + reach).clamp(max=high)
 
 

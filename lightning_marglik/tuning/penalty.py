@@ -44,6 +44,10 @@ class Penalty:
             [at_least_float32(offset).square().sum() for offset in self._offsets(slots)]
         )
         total = (squares * squares.new_tensor(decays)).sum() / 2
+        for slot in self._with_ratios(slots):
+            total = (
+                total + (self.decay.by_input(slot) * self._offsets([slot])[0].square()).sum() / 2
+            )
         if total.requires_grad:
             reached = [slot.weight for slot in slots if slot.weight.requires_grad]
             total.register_hook(lambda _: self._in_loss.update(reached))
@@ -58,7 +62,8 @@ class Penalty:
         }
         due = stepped - self._in_loss
         self._in_loss -= stepped
-        slots = [slot for slot in self.decay.slots() if slot.weight in due]
+        lists = [[slot for slot in alike if slot.weight in due] for alike in self.decay.alike()]
+        slots = [slot for alike in lists for slot in alike]
         if not slots or all(parameter.grad is None for parameter in stepped):
             return
         if optimizer.defaults.get("line_search_fn"):
@@ -67,18 +72,20 @@ class Penalty:
             _make_gradients_dense(slots)
         unscales = getattr(optimizer, "_step_supports_amp_scaling", False)  # As GradScaler asks.
         loss_scale = scaler.get_scale() if scaler and unscales else 1.0
-        penalised: dict[float, list[Slot]] = {}
-        shrunk: dict[float, list[Slot]] = {}
-        for slot in (slot for slot in slots if slot.weight.grad is not None):
-            amounts = self.decay.amounts(slot)
+        changes = []  # All are worked out first, from the weights and the gradients as they are.
+        for alike in filter(None, ([s for s in x if s.weight.grad is not None] for x in lists)):
+            amounts = self.decay.amounts(alike[0])
+            reach = self._reach(alike) if amounts.penalty or amounts.shrink else []
             if amounts.penalty:
-                penalised.setdefault(amounts.penalty * loss_scale, []).append(slot)
+                changes.append((_gradients(alike), reach, amounts.penalty * loss_scale))
             if amounts.shrink:
-                shrunk.setdefault(-amounts.shrink * float(slot.group["lr"]), []).append(slot)
-        for factor, alike in shrunk.items():
-            torch._foreach_add_([slot.weight for slot in alike], self._reach(alike), alpha=factor)
-        for factor, alike in penalised.items():
-            torch._foreach_add_(_gradients(alike), self._reach(alike), alpha=factor)
+                rate = float(alike[0].group["lr"])
+                changes.append(([slot.weight for slot in alike], reach, -amounts.shrink * rate))
+            for slot in self._with_ratios(alike):
+                further = self.decay.by_input(slot) * self._reach([slot])[0]
+                changes.append((_gradients([slot]), [further], loss_scale))
+        for tensors, directions, factor in changes:
+            torch._foreach_add_(tensors, directions, alpha=factor)
 
     def attach(self) -> None:
         """From now on, every step of the optimizers has the ``weight_decay`` that is in force."""
@@ -109,6 +116,9 @@ class Penalty:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
 
+    def _with_ratios(self, slots: Sequence[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot.name in self.decay.state.prior.precision.ratios]
+
     def _offsets(self, slots: Sequence[Slot]) -> list[Tensor]:
         return [*self.decay.state.prior.offsets({s.name: s.weight for s in slots}).values()]
 
@@ -119,12 +129,14 @@ class Penalty:
         """
         if self.decay.state.dose.is_whole:
             return self._offsets(slots)
-        return [
-            offset.sparse_mask(gradient.coalesce())
-            if gradient.is_sparse
-            else offset * gradient.bool()
-            for offset, gradient in zip(self._offsets(slots), _gradients(slots), strict=True)
-        ]
+        offsets, gradients = self._offsets(slots), _gradients(slots)
+        if any(gradient.is_sparse for gradient in gradients):
+            pairs = zip(offsets, gradients, strict=True)
+            return [x.sparse_mask(g.coalesce()) if g.is_sparse else x * g.bool() for x, g in pairs]
+        reach = torch._foreach_sign(gradients)
+        torch._foreach_abs_(reach)
+        torch._foreach_mul_(reach, offsets)
+        return list(reach)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._depth:  # A subclass that calls `super().step()` runs the hooks twice.
@@ -133,8 +145,10 @@ class Penalty:
         self._depth += 1
 
     def _overridden(self, optimizer: Optimizer) -> Override | None:
-        owns = ((slot, self.decay.amounts(slot).own) for slot in self.decay.slots())
-        changed = {slot.weight: own for slot, own in owns if own != decay_of(slot.group)}
+        changed: dict[Tensor, float] = {}
+        for alike in self.decay.alike():
+            if (own := self.decay.amounts(alike[0]).own) != decay_of(alike[0].group):
+                changed |= {slot.weight: own for slot in alike}
         return Override(optimizer, changed) if changed else None
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

@@ -14,6 +14,7 @@ from lightning_marglik.residuals import Residuals
 MOST_FACTOR = 10.0  # The most that one update multiplies or divides a positive value by.
 PRECISIONS = (1e-16, 1e16)
 _DAMPING = 0.8
+_STRIDES = (0.01, 0.15, 0.25)  # The least, the first and the most, of what one update may move.
 _OVERCOUNT = 2
 _LEAST_IN_FORCE = 0.02
 _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains little more than 0.08.
@@ -32,6 +33,18 @@ def toward(value: Tensor, target: Tensor) -> Tensor:
     """
     factor = (target / value).nan_to_num(nan=1.0).clamp(min=0) ** _DAMPING
     return value * factor.clamp(1 / MOST_FACTOR, MOST_FACTOR)
+
+
+def stride(last: Tensor | None, slope: Tensor, reach: float) -> Tensor:
+    """How far, and which way, a value inside the network moves (Riedmiller and Braun, 1993).
+
+    The weights have yet to adapt to the move, so its slope's size says little. The stride grows
+    while the slope keeps its sign, and is halved when that turns.
+    """
+    if last is None:
+        return torch.full_like(slope, reach * _STRIDES[1]).copysign(slope)
+    size = last.to(slope).abs() * torch.where(last.to(slope) * slope > 0, 1.3, 0.5)
+    return size.clamp(reach * _STRIDES[0], reach * _STRIDES[2]).copysign(slope)
 
 
 def anchoring(
@@ -70,6 +83,14 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
     return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
 
 
+def discount_inside(discount: float) -> float:
+    """That for the slope in a value inside the network: half of it, on a log scale.
+
+    With none, views blur the plain images of a hard task. With all, they stop short of the truth.
+    """
+    return math.sqrt(discount)
+
+
 def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:
     """What the log determinant's slope in a classification loss's settings is multiplied by.
 
@@ -81,12 +102,15 @@ def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: f
     return count_at_anchor(min(1.0, max(in_force, _LEAST_IN_FORCE)), count, log_det)
 
 
-def lean(residuals: Residuals, is_deep: bool) -> float:
-    """What a deep classifier's effective parameters are multiplied by, from 1 to 2.
+def lean(residuals: Residuals, is_deep: bool, is_moving: bool = False) -> float:
+    """What a deep classifier's effective parameters are multiplied by, from ½ to 2.
 
     The evidence is best for the average over the posterior. The one network that training keeps is
-    more confident than that average, which costs the more, the more labels it gets wrong.
+    more confident than that average, which costs the more, the more labels it gets wrong. But one
+    that ``is_moving``, by values tuned inside it, must keep learning anew, which decay holds back.
     """
+    if is_moving and is_deep and residuals.hardness is not None:
+        return 0.5
     return 1 + is_deep * (residuals.hardness or 0)
 
 
@@ -116,7 +140,10 @@ def share_to_feel(residuals: Residuals, demand: float, is_deep: bool) -> float:
 
 
 def has_begun_to_fit(residuals: Residuals) -> bool:
-    """Until then the weights are small, and the decay that the evidence asks for ends learning."""
+    """Until then the weights are small, and the decay that the evidence asks for ends learning.
+
+    So would the values inside the network that it asks for, such as views that blur all labels.
+    """
     return residuals.explained > _LEAST_EXPLAINED
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from lightning_marglik.curvature import Sample
@@ -13,11 +14,11 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.likelihoods.robust import AroundTheOutput
-from lightning_marglik.priors import Prior, group_labels
+from lightning_marglik.priors import BY_INPUT, Prior, group_labels
 from lightning_marglik.term import Term
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.state import Dose, LossScale, State
+from lightning_marglik.tuning.state import Dose, Inputs, LossScale, State
 
 
 def first_state(
@@ -43,6 +44,14 @@ def first_state(
 
     if settings.prior_mean == "initial":
         prior = replace(prior, mean={name: weight.clone() for name, weight in weights.items()})
+    shapes = laplace.input_shapes(first) if settings.prior in BY_INPUT else {}
+    shapes = {n: s for n, s in shapes.items() if settings.prior == "unitwise" or not s.is_hidden}
+    if settings.prior in BY_INPUT and not shapes:
+        raise SetupError(
+            f'`prior="{settings.prior}"` needs a dense layer or an ungrouped convolution with '
+            "several inputs or channels, and the subset has none in that place. Use another prior."
+        )
+    prior = prior.with_ratios({name: torch.ones(each.shape) for name, each in shapes.items()})
     layers = [] if settings.is_fixed else laplace.scale_free_layers(first)
     anchors = [{n: weights[n].float().square().sum().item() for n in layer} for layer in layers]
     return State(
@@ -55,6 +64,7 @@ def first_state(
         n_observations=survey.n_observations,
         loss=LossScale(called=[False] * len(survey.scales)),
         offsets=offsets,
+        inputs=Inputs([name for name, each in shapes.items() if each.is_hidden]),
     )
 
 
@@ -72,6 +82,7 @@ def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -
     state = State.loaded(saved, objective.device)
     prior = state.prior
     is_same = bool(prior.mean) == (settings.prior_mean == "initial")
+    is_same &= bool(prior.precision.ratios) == (settings.prior in BY_INPUT)
     if settings.is_fixed:  # Its groups follow the optimizers, which may have gained some since.
         is_same &= list(prior.precision.group_of) == laplace.subset
     else:

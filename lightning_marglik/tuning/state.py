@@ -29,6 +29,16 @@ class Dose:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """For the weights whose inputs have precisions of their own, by name."""
+
+    hidden: list[str] = field(default_factory=list)  # Those whose inputs are hidden units.
+    relevance: dict[str, torch.Tensor] = field(default_factory=dict)
+    haste: dict[str, float] = field(default_factory=dict)  # Multiplies the further decay.
+    is_swept: bool = False
+
+
+@dataclass(frozen=True)
 class LossScale:
     """How the loss that training minimises relates to the likelihood.
 
@@ -72,6 +82,7 @@ class State:
         estimator_memory: What the estimator left for the next update.
         hyper_optimizer: Its state, and its scheduler's.
         offsets: Output biases that stay out of the prior, as they hold the targets' large mean.
+        inputs: What goes with the precisions that single inputs have.
         is_tuned: Whether an update has set the precisions, which are otherwise the user's.
     """
 
@@ -86,6 +97,7 @@ class State:
     offsets: list[str]
     estimator_memory: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)
+    inputs: Inputs = field(default_factory=Inputs)
     is_tuned: bool = False
 
     @property
@@ -105,8 +117,10 @@ class State:
         run = {key: getattr(self, name) for name, key in _SAVED_AS.items()} | {
             "precision": dict(zip(self.prior.names, precision.values.tolist(), strict=True)),
             "group_of": precision.group_of,
+            "ratios": precision.ratios,
             "mean": self.prior.mean,
             "decay": asdict(self.dose),
+            "inputs": asdict(self.inputs),
             "called": self.loss.called,
             "loss_factor": self.loss.factor,
             "is_read": self.loss.is_read,
@@ -119,13 +133,14 @@ class State:
         run = saved["run"]
         labels = [name.partition("/")[2] for name in run["precision"]]
         prior = Prior.over({name: labels[i] for name, i in run["group_of"].items()}, device)
-        prior = prior.at(run["precision"], run["group_of"])
+        prior = prior.at(run["precision"], run["group_of"]).with_ratios(run["ratios"])
         values = saved["hyperparameters"]
         mean = {name: value.to(device) for name, value in run["mean"].items()}
         return cls(
             prior=replace(prior, mean=mean),
             values={name: value for name, value in values.items() if name not in prior.names},
             dose=Dose(**run["decay"]),
+            inputs=Inputs(**run["inputs"]),
             loss=LossScale(run["called"], run["loss_factor"], run["is_read"]),
             **{name: run[key] for name, key in _SAVED_AS.items()},
         )

@@ -11,6 +11,7 @@ from lightning_marglik.residuals import Residuals
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
+from lightning_marglik.tuning.relevance import with_new_ratios
 from lightning_marglik.tuning.state import Dose, State
 
 
@@ -20,7 +21,10 @@ class Update:
 
     decay: Decay  # What training has had since the last update.
     measurement: Measurement  # The evidence that it led to.
-    residuals: Residuals | None  # Of the same sample, if the decay is tuned.
+    residuals: (
+        Residuals | None
+    )  # Of the same sample, if the decay or the network's inside is tuned.
+    saliency: dict[str, Tensor]  # Of each input, if it is time to sweep them.
     divisors: dict[str, float]  # What the optimizers now divide each weight's gradient by.
     steps: int  # The run's optimizer steps so far.
 
@@ -31,12 +35,16 @@ class Update:
         whole, norms = self._anchored()
         log_det = whole.times(self._discount(whole, decay.is_deep))
         leans = settings.chooses_estimator and settings.fixed_point
-        lean = rules.lean(residuals, decay.is_deep) if residuals and leans else 1.0
+        lean = (
+            rules.lean(residuals, decay.is_deep, bool(survey.inner)) if residuals and leans else 1.0
+        )
 
         seen = replace(log_det, gradient=self._slopes(whole))
         values, optimizer_state = hyper_optimizer.step(state, measurement, seen, norms)
         for name, bounds in hyper_optimizer.left_out.items():
             values[name] = self._noise(name, log_det).clamp(*bounds)
+        if residuals and not rules.has_begun_to_fit(residuals):
+            values |= {name: measurement.values[name] for name in survey.inner}
         target = lean * log_det.effective_parameters / norms
         precision = values.pop(PRIOR, rules.toward(state.prior.precision.values, target))
         state = replace(
@@ -50,8 +58,10 @@ class Update:
             estimator_memory=log_det.memory,
             hyper_optimizer=optimizer_state,
         )
-        if residuals is None:
+        if residuals is None or settings.is_fixed:
             return state, {}
+        if measurement.input_squares and rules.has_begun_to_fit(residuals):
+            state = with_new_ratios(state, measurement, residuals, self.saliency)
 
         precision = state.prior.precision.values
         demand = max((precision @ norms).item(), 1e-30)  # θᵀΛθ, the pull that the evidence wants.
@@ -87,15 +97,22 @@ class Update:
         decay, residuals = self.decay, self.residuals
         is_regression = residuals is not None and residuals.hardness is None
         slopes = log_det.times(self._discount(log_det, decay.is_deep and is_regression)).gradient
-        of_the_loss = [name for name in slopes if name not in self.measurement.survey.inner]
-        if not (residuals and of_the_loss and decay.settings.apply == "missing"):
+        inner = self.measurement.survey.inner
+        of_the_loss = [name for name in slopes if name not in inner]
+        within = rules.discount_inside(self._discount(log_det, decay.is_deep))
+        slopes |= {name: within * g for name, g in log_det.gradient.items() if name in inner}
+        is_dosed = decay.settings.apply == "missing" and not decay.settings.is_fixed
+        if not (residuals and of_the_loss and is_dosed):
             return slopes
         applied = decay.fraction_of(decay.state.prior.precision.values, self.divisors)
         cost = rules.cost_at_dose(residuals, applied, log_det.count, log_det.value)
         return slopes | {name: cost * slopes[name] for name in of_the_loss}
 
     def _anchored(self) -> tuple[LogDet, Tensor]:
-        """The log determinant and each group's ``‖θ - mean‖²``, under ``rules.anchoring``."""
+        """The log determinant and each group's ``‖θ - mean‖²``, under ``rules.anchoring``.
+
+        Inputs' ratios are left out. A dead unit has a huge one, and weights that no decay reaches.
+        """
         log_det, squares = self.measurement.log_det, self.measurement.squares
         prior = self.decay.state.prior
         factors = {} if prior.mean else rules.anchoring(self.decay.state.anchors, squares)

@@ -11,11 +11,12 @@ from lightning_marglik.watching.size import counted
 
 
 class Draw(NamedTuple):
-    """Where a batch comes from."""
+    """Where a batch comes from, and ``among`` how many the sample is expected to be chosen."""
 
     epoch: int
     place: int
     loader: Any
+    among: float = 1
 
 
 class Reservoir:
@@ -42,7 +43,10 @@ class Reservoir:
         self.n_examples = int(min(n_data, self.capacity * per_batch))
 
     def wants(self, draw: Draw) -> bool:
-        """Whether the batch's lot is among the lowest."""
+        """Whether the batch's lot is among the lowest, and has a chance to stay so."""
+        odds = (self.capacity + 4 * self.capacity**0.5 + 4) / draw.among
+        if self._kept and self._lot(draw) > odds:
+            return False
         return self._has_room(draw) or self._lot(draw) <= self._kept[self._worst()][0]
 
     def keep(self, batch: Snapshot, draw: Draw) -> None:

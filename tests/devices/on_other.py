@@ -217,6 +217,7 @@ def test_a_target_that_is_drawn_on_the_device_passes_the_loss_check():
         {"prior": "tensorwise", "fixed_point": False},
         {"prior": {"biases": "*.bias"}, "apply": "all"},
         {"prior": "fixed"},
+        {"prior": "unitwise"},
         {"prior_mean": "initial", "prior_precision": 3.0},
         {"subset": "last_layer"},
     ],

@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_marglik import log_evidence
+from lightning_marglik.augmentation import Affine, Averaged, Intensity
 from lightning_marglik.curvature.guard import without_tf32
 from lightning_marglik.estimators import KFAC, SLQ, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from tests import dense
-from tests.modules import Plain, loader, mlp, sgd, tuned
+from tests.modules import Plain, loader, mlp, packed, sgd, tuned
 from tests.networks import NETWORKS, build
 
 
@@ -73,6 +74,20 @@ def test_tuning_and_prediction_equal_the_cpus(precision, fused):
         callback = tuned(module, trainer=trainer, likelihood=None)
         posterior = callback.posterior(module, loader())
         results.append([callback.hyperparameters, posterior.predict(torch.ones(2, 4)).probs.cpu()])
+    torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
+
+
+@on_cuda
+@pytest.mark.unwrapped
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_views_and_a_precision_for_each_unit_equal_the_cpus(precision):
+    results = []
+    for trainer in ({}, {"accelerator": "gpu", "devices": 1, "precision": precision}):
+        net = nn.Sequential(nn.Flatten(), mlp())
+        module = Plain(Averaged(net, Affine(), Intensity()).eval())
+        data = packed(lambda x, y: (x.view(-1, 2, 2), y))
+        callback = tuned(module, data, trainer, prior="unitwise", estimator=KFAC())
+        results.append([callback.history[0]["log_det"], callback.relevance()])
     torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
 
 

@@ -5,7 +5,7 @@ spoil it. Module hooks offer neither.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +51,11 @@ def _saved_names(kind: type) -> list[str]:
 
 
 class Graph:
-    """The operations that ``outputs`` depend on, and who consumes each one's results."""
+    """The operations that ``outputs`` or ``nodes`` depend on, and who takes each one's results."""
 
-    def __init__(self, outputs: Iterable[Tensor]) -> None:
+    def __init__(self, outputs: Iterable[Tensor], nodes: Iterable[Node] = ()) -> None:
         pending = [get_gradient_edge(output).node for output in outputs if output.requires_grad]
+        pending += nodes
         self.consumers: dict[Node, list[Consumer]] = {node: [] for node in pending}
         while pending:
             node = pending.pop()
@@ -100,6 +101,18 @@ class Graph:
                     if waiting[producer] == 0:
                         ready.append(producer)
         return distance
+
+
+def downstream_of(nodes: Collection[Node]) -> set[Node]:
+    """Those of ``nodes`` that depend on another of them."""
+    graph = Graph([], nodes)
+    pending = list(nodes)
+    reached: set[Node] = set()
+    while pending:
+        further = {node for node, _, _ in graph.consumers[pending.pop()]} - reached
+        reached |= further
+        pending += further
+    return reached & set(nodes)
 
 
 def result_shapes(node: Any) -> list[tuple[int, ...]]:

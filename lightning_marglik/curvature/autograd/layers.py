@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_marglik.curvature.autograd.rules import Broadcast, Lookup, Product
+from lightning_marglik.curvature.autograd.graph import downstream_of
+from lightning_marglik.curvature.autograd.rules import (
+    Broadcast,
+    Convolution,
+    Lookup,
+    Matmul,
+    Product,
+)
 from lightning_marglik.curvature.autograd.sites import Site
 
 
@@ -44,6 +51,34 @@ def find_layers(sites: Mapping[str, list[Site] | None]) -> dict[str, Layer]:
                 bias = None
             layers[name] = Layer(bias, groups, (inputs + bool(bias), outputs))
     return layers
+
+
+class InputShape(NamedTuple):
+    """That of one number for each input of a layer, and whether these come from another layer."""
+
+    shape: list[int]
+    is_hidden: bool
+
+
+def input_shapes(sites: Mapping[str, list[Site] | None]) -> dict[str, InputShape]:
+    """For each dense layer and ungrouped convolution that has several inputs."""
+    uses = {name: sites[name] or [] for name in find_layers(sites)}
+    uses = {name: each for name, each in uses.items() if isinstance(each[0].rule, Product)}
+    products = {site.rule.node for each in uses.values() for site in each}
+    later = downstream_of(products)
+    found = {}
+    for name, (site, *others) in uses.items():
+        whole = site.to_weight(torch.zeros(1, *site.rule.shape)).shape[1:]
+        groups, _, inputs = site.sides()
+        shape = []
+        if type(site.rule) is Convolution:
+            shape = [size if dim == 1 else 1 for dim, size in enumerate(whole)]
+        elif isinstance(site.rule, Matmul):  # The dimensions along which the input changes.
+            places = (site.order() % inputs).view(whole)
+            shape = [size if places.diff(dim=dim).any() else 1 for dim, size in enumerate(whole)]
+        if groups == 1 and math.prod(shape) > 1:
+            found[name] = InputShape(shape, any(s.rule.node in later for s in (site, *others)))
+    return found
 
 
 def _is_added(site: Site) -> bool:

@@ -25,6 +25,7 @@ class Operation:
         prepares: It may stand between a weight and its rule: its backward pass needs no examples.
         rearranges: It only moves elements about, if its result has as many as its input.
         adds: It is the sum of its two inputs, so one may be the other's bias.
+        pools: It takes a mean or the like along its saved ``dim``, which may count views.
         degree: The power of a layer's scale that its result carries, or ``None`` if there is none.
         tangent: Its forward derivative, if torch's way to that is slow.
     """
@@ -33,6 +34,7 @@ class Operation:
     prepares: bool = False
     rearranges: bool = False
     adds: bool = False
+    pools: bool = False
     degree: Callable[[Node, Degrees], float | None] = lambda node, degrees: None
     tangent: Callable[..., Tensor] | None = None
 
@@ -144,11 +146,14 @@ OPERATIONS: dict[str, Operation] = {
     **{
         f"{name}Backward{variant}": _KEEPS_SCALE
         for name, variant in (
-            *(("Mean", 1), ("Sum", 1), ("LinalgVectorNorm", 0), ("ClampMin", 0), ("ToCopy", 0)),
+            *(("LinalgVectorNorm", 0), ("ClampMin", 0), ("ToCopy", 0)),
             *(("Relu", 0), ("LeakyRelu", 0), ("LeakyRelu", 1)),
             *(("MaxPool2DWithIndices", 0), ("MaxPool2D", 0), ("AvgPool2D", 0)),
         )
     },
+    # Pooling
+    **dict.fromkeys(("MeanBackward1", "SumBackward1"), Operation(pools=True, degree=_power(1))),
+    **dict.fromkeys(("AmaxBackward0", "MaxBackward0", "LogsumexpBackward0"), Operation(pools=True)),
     # Views and copies
     "ExpandBackward0": Operation({0: Broadcast}, prepares=True, rearranges=True, degree=_power(1)),
     **{

@@ -36,6 +36,7 @@ class Site:
         device: The weight's.
         onward: For a product, the rearrangements of its result and then the sum that takes them,
             if that is all that happens to it.
+        pooled: Rows of each example, to stand in for the operation's own inputs.
     """
 
     rule: Rule
@@ -43,6 +44,7 @@ class Site:
     ownership: Ownership
     device: torch.device
     onward: tuple[Node, ...] = ()
+    pooled: Tensor | None = None
     _kept: Tensor | None = None
 
     @property
@@ -79,7 +81,7 @@ class Site:
             return self._kept[examples]
         if (rows := self.rule.inputs()) is None:
             return None
-        inputs = self.ownership.sort(rows)[examples]
+        inputs = (self.ownership.sort(rows) if self.pooled is None else self.pooled)[examples]
         inputs = self.rule.expand(
             at_least_float32(inputs) if inputs.is_floating_point() else inputs
         )
@@ -87,10 +89,19 @@ class Site:
             self._kept = inputs
         return inputs
 
+    @cached_property
+    def row_count(self) -> int:
+        """How many rows of a product each example has."""
+        rows = self.rule.inputs()
+        assert rows is not None
+        return self.ownership.sort(rows[..., :0]).shape[1]
+
     def parts(self, extra: int = 0) -> list[slice]:
         """Runs of examples whose inputs, and ``extra`` numbers for each, stay in the cache."""
         examples = self.ownership.examples
-        size = max(1, self._part // max(1, extra, self.rule.expanded_size() // examples))
+        each = self.rule.expanded_size() // examples
+        each = each if self.pooled is None else each * self.pooled.shape[1] // self.row_count
+        size = max(1, self._part // max(1, extra, each))
         return [slice(start, start + size) for start in range(0, examples, size)]
 
     def rows(self, delta: Tensor) -> Tensor:
