@@ -4,6 +4,8 @@ nav:
   - method.md
   - decay.md
   - hyperparameters.md
+  - augmentation.md
+  - relevance.md
   - losses.md
   - estimators.md
   - reading.md

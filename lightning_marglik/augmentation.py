@@ -1,4 +1,4 @@
-"""Augmentation whose amounts are tuned (van der Wilk et al., 2018; Immer et al., 2022).
+"""Augmentation whose amounts are tuned (Immer et al., 2022).
 
 A loss on augmented examples is always lowest with no augmentation. So the views are made part of
 the model, which gives their mean output. The evidence can then reward an invariance, because the

@@ -11,6 +11,7 @@ import torch
 from torchvision import datasets
 
 from examples import (
+    augmentation,
     choose_model,
     compare_estimators,
     custom_losses,
@@ -18,6 +19,7 @@ from examples import (
     fixmatch,
     noisy_labels,
     regression_bands,
+    relevance,
 )
 from lightning_marglik import log_evidence
 from tests.networks import build
@@ -103,6 +105,16 @@ def test_choosing(run, expected, capsys, monkeypatch):
 def test_regression_bands():
     regression_bands.main(epochs=3)
     assert Path("regression_bands.png").exists()
+
+
+def test_augmentation():
+    augmentation.main(epochs=3, labels=20)
+    assert Path("augmentation.png").exists()
+
+
+def test_relevance():
+    relevance.main(epochs=4)
+    assert Path("relevance.png").exists()
 
 
 def test_the_estimator_of_ones_own_is_the_squared_mean_gradient():

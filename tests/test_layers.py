@@ -14,7 +14,7 @@ LAYERS = [
     {"trained", "sharing", "posterior", "selection", "cross_validation"},
     {"watching"},
     {"tuning"},
-    {"laplace", "residuals", "evidence"},
+    {"laplace", "residuals", "saliency", "evidence"},
     {"estimators"},
     {"curvature"},
     {
@@ -29,6 +29,7 @@ LAYERS = [
         "priors",
         "ranks",
         "hyperparameters",
+        "augmentation",
         "errors",
     },
 ]

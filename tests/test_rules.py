@@ -60,9 +60,8 @@ def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
     assert pulls == approx([0.25] * 3)
 
 
-def test_a_deep_classifier_whose_inside_moves_leans_the_other_way():
-    found = [rules.lean(residuals(hardness), True, is_moving=True) for hardness in (1.0, None)]
-    assert found == [0.5, 1]
+def test_a_network_whose_inside_moves_does_not_lean():
+    assert rules.lean(residuals(), True, is_moving=True) == 1
     assert 0.5 < rules.discount_inside(0.5) < rules.discount_inside(1) == 1
 
 

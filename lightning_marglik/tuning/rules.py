@@ -103,15 +103,13 @@ def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: f
 
 
 def lean(residuals: Residuals, is_deep: bool, is_moving: bool = False) -> float:
-    """What a deep classifier's effective parameters are multiplied by, from ½ to 2.
+    """What a deep classifier's effective parameters are multiplied by, from 1 to 2.
 
     The evidence is best for the average over the posterior. The one network that training keeps is
     more confident than that average, which costs the more, the more labels it gets wrong. But one
     that ``is_moving``, by values tuned inside it, must keep learning anew, which decay holds back.
     """
-    if is_moving and is_deep and residuals.hardness is not None:
-        return 0.5
-    return 1 + is_deep * (residuals.hardness or 0)
+    return 1 + (is_deep and not is_moving) * (residuals.hardness or 0)
 
 
 def felt(residuals: Residuals, demand: float, has_mean: bool) -> float:

@@ -17,6 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_marglik import Hyperparameter, Term, log_evidence
+from lightning_marglik.augmentation import Affine, Averaged
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
@@ -70,6 +71,14 @@ def regression(trainer):
     likelihood = Gaussian(Hyperparameter([1.0] * 3, positive=True))
     data = TensorDataset(x, x[:, :3].sin())
     return outcome(trainer, module, data=data, likelihood=likelihood, estimator=Exact())
+
+
+def views_and_units(trainer):
+    def module():
+        averaged = Averaged(nn.Sequential(nn.Flatten(), mlp()), Affine(), views=4)
+        return Plain(nn.Sequential(nn.Unflatten(1, (2, 2)), averaged).eval())
+
+    return outcome(trainer, module, prior="unitwise", estimator=KFAC(), epochs=4)
 
 
 class Masked(Plain):
@@ -133,6 +142,7 @@ def as_written(trainer, is_described=False, **ddp):
 
 
 EQUAL = {
+    "views and units": views_and_units,
     "a step that is read": as_written,
     "the same, finding unused parameters": partial(as_written, find_unused_parameters=True),
     "a step that is checked": partial(as_written, is_described=True),
