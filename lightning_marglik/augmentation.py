@@ -17,6 +17,9 @@ from lightning_marglik.batches import logits_of
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, on_cpu
 
+MARK = "lightning_marglik.views"
+"""On the operation that averages them. K-FAC reads it."""
+
 Draw = Callable[..., Tensor]
 """``draw(*shape)`` gives ``(views, *shape)`` numbers that spread evenly over (-1, 1)."""
 
@@ -54,7 +57,10 @@ class Averaged(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The mean of the network's outputs, which for a classifier are logits."""
         outputs = logits_of(self.net(self.viewed(x).flatten(0, 1)))
-        return outputs.unflatten(0, (self.views, len(x))).mean(0)
+        mean = outputs.unflatten(0, (self.views, len(x))).mean(0)
+        if not torch.compiler.is_compiling() and mean.grad_fn:
+            mean.grad_fn.metadata[MARK] = True
+        return mean
 
     def viewed(self, x: Tensor) -> Tensor:
         """What the network is given, as ``(views, *x.shape)``."""
@@ -166,6 +172,8 @@ class Intensity(nn.Module):
 
     def forward(self, x: Tensor, draw: Draw) -> Tensor:
         """From ``(views or 1, examples, ...)``."""
+        if x.ndim < 3:
+            raise SetupError("`Intensity` needs several numbers in each example.")
         dims = tuple(range(2, x.ndim))
         centred = x - x.mean(dims, keepdim=True)
         spread = (centred.square().mean(dims, keepdim=True) + torch.finfo(x.dtype).tiny).sqrt()

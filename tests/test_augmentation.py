@@ -15,6 +15,7 @@ from lightning_marglik import Hyperparameter
 from lightning_marglik.augmentation import Affine, Averaged, Intensity
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC
+from lightning_marglik.likelihoods import Gaussian
 from tests.modules import Plain, mlp, tuned, tuner
 from tests.modules import fit as train
 
@@ -160,6 +161,19 @@ def test_a_resumed_run_takes_the_same_strides(tmp_path):
 
     run(3, saver := ModelCheckpoint(tmp_path), enable_checkpointing=True)
     torch.testing.assert_close(run(5, ckpt_path=saver.best_model_path), run(5))
+
+
+@pytest.mark.trains
+def test_a_noise_that_the_network_uses_too_is_stepped_on_the_whole_sample():
+    x = torch.randn(96, 4)
+    data, found = DataLoader(TensorDataset(x, x[:, :3] + 0.5 * torch.randn(96, 3)), 8), []
+    for is_inside in False, True:
+        module = Plain(loss=Gaussian())
+        if is_inside:
+            module.forward = lambda x, m=module: m.net(x) + 0 * m.loss.noise()
+        callback = tuned(module, data, {"max_epochs": 12}, likelihood=None)
+        found.append(callback.hyperparameters["loss.noise"].item())
+    assert found[1] == approx(found[0], rel=0.1)
 
 
 def test_the_mean_is_of_the_logits():

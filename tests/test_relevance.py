@@ -196,6 +196,16 @@ def test_the_penalty_in_the_loss_is_the_one_that_is_added():
 
 
 @pytest.mark.trains
+def test_a_recurrent_layer_is_listed_by_its_matrices():
+    net, x, _ = build("lstm", 48)
+    data = DataLoader(TensorDataset(x, (x[:, 0, 0] > 0).long()), 8)
+    found = tuned(
+        Plain(net, optimizer=partial(ADAMW, lr=0.05)), data, {"max_epochs": 6}, prior="unitwise"
+    ).relevance()
+    assert [len(found[f"net.0.rnn.weight_{kind}_l0"]) for kind in ("ih", "hh")] == [2, 3]
+
+
+@pytest.mark.trains
 def test_refusals():
     with pytest.raises(SetupError, match="Relevance comes from"):
         tuned().relevance()

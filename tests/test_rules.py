@@ -62,7 +62,6 @@ def test_on_easy_labels_the_pull_is_bounded_whatever_the_evidence_asks():
 
 def test_a_network_whose_inside_moves_does_not_lean():
     assert rules.lean(residuals(), True, is_moving=True) == 1
-    assert 0.5 < rules.discount_inside(0.5) < rules.discount_inside(1) == 1
 
 
 def test_a_stride_grows_while_the_slope_keeps_its_sign_and_then_closes_in():

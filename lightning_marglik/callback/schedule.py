@@ -34,7 +34,7 @@ class Schedule:
         self._is_open_ended = _may_stop_early(trainer)
         self._burn_in = self._limits_of_burn_in(settings.burn_in)
         self._short_until = (0.0, 0.0)
-        self._batches_seen = 0
+        self._batches_seen = self._count = self._last_count = 0
         self.is_late = False
         self.has_seen_last_batch = False
         self._every_n_epochs = settings.every_n_epochs or 1
@@ -76,13 +76,11 @@ class Schedule:
 
     @property
     def batches_per_update(self) -> float:
-        """How many batches the present sample will be chosen among, or 1 if that is not known."""
+        """As many as the last epoch had, or 1 if the present sample may come from far fewer."""
         trainer = self._trainer
-        batches = trainer.num_training_batches
-        is_whole = self._batches_seen >= trainer.fit_loop.epoch_loop.batch_idx
-        is_cut_short = 0 <= trainer.max_steps < trainer.global_step + batches
-        is_known = is_whole and not (self._every_n_steps or self.owed or is_cut_short)
-        return batches if is_known and batches < math.inf else 1
+        is_cut_short = 0 <= trainer.max_steps < trainer.global_step + self._last_count
+        is_unknown = self._is_open_ended or self._every_n_steps or self.owed or is_cut_short
+        return 1 if is_unknown else max(1, self._last_count)
 
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
@@ -102,7 +100,8 @@ class Schedule:
         counts = self._closed < epoch <= self._last_epoch and self._is_burnt_in(epoch + 1)
         if counts and self._is_turn_of(epoch) and not self._every_n_steps:
             self.owed.append(epoch)
-        self._closed = max(self._closed, epoch)
+        if epoch > self._closed:
+            self._closed, self._last_count, self._count = epoch, self._count, 0
 
     def before_batch(self) -> None:
         """Close the previous epoch, if its own end has not."""
@@ -114,6 +113,7 @@ class Schedule:
         trainer = self._trainer
         every = self._every_n_steps
         self._batches_seen += 1
+        self._count += 1
         self.has_seen_last_batch = trainer.is_last_batch
         self.is_late = bool(self.owed)
         epochs = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches

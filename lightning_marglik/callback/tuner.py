@@ -177,13 +177,18 @@ class MarginalLikelihoodTuner(Callback):
         """For each layer whose inputs have their own precisions, how much each input matters.
 
         A layer's values sum to 1. A hidden unit is an input of the layer that follows it.
+        A layer with several matrices, such as a recurrent one, is listed by their names.
         """
         if not (found := self.state_dict().get("run", {}).get("inputs", {}).get("relevance")):
             raise SetupError(
                 'Relevance comes from a fit with `prior="inputwise"` or `"unitwise"`, once an '
-                "update has found that the network has begun to fit its data."
+                "update has found that the network has begun to fit its data. Frozen layers have none."
             )
-        return {layer_of(name): (v / v.sum()).float().cpu() for name, v in found.items()}
+        layers = [layer_of(name) for name in found]
+        keys = [x if layers.count(x) == 1 else name for x, name in zip(layers, found, strict=True)]
+        return {
+            key: (v / v.sum()).float().cpu() for key, v in zip(keys, found.values(), strict=True)
+        }
 
     def report(self) -> Report:
         """What was changed, whether it settled, and anything to distrust. Print it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.autograd.layers import Layer, find_layers
 from lightning_marglik.curvature.autograd.rules import Convolution, Lookup, Product
 from lightning_marglik.curvature.autograd.sites import Site
-from lightning_marglik.curvature.autograd.views import ViewFinder, Views
+from lightning_marglik.curvature.autograd.views import ViewFinder, Views, mean_input
 from lightning_marglik.devices import widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import (
@@ -31,7 +31,6 @@ from lightning_marglik.estimators.factors import (
     unpacked,
     with_bias,
 )
-from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
@@ -89,7 +88,7 @@ class KFAC(LogDetEstimator):
         for batch in curvature.first_batch("ggn"):
             in_batch = find_layers(batch.sites)
             uses = {name: factored_sites(batch, name) for name in in_batch}
-            has_views |= bool(find_views(batch.term.output, uses))
+            has_views |= bool(find_views(batch.term.output, uses, is_first=True))
             for name in batch.sites:
                 layer = in_batch.get(name)
                 found[name] = layer if found.get(name, layer) == layer else None
@@ -288,15 +287,10 @@ def _has_positions(site: Site, rows: int) -> bool:
 
 def _mean_view(sites: list[Site], views: dict[Site, Views], reached: Statistics) -> Site:
     """One site in the place of a weight's, with the mean of the inputs of the reached views."""
-    sums: Statistics = {}
-    for site in sites:
-        rows = at_least_float32(site.ownership.sort(cast(Tensor, site.rule.inputs())))
-        # If no view was reached, as behind dead units, all count alike.
-        shares = (reached[site] > 0).to(rows) + _UNREACHED * views[site].is_live
-        shares = shares.view(*shares.shape, *[1] * (rows.ndim - 2))
-        for key, value in ("rows", rows * shares), ("shares", shares), ("reached", reached[site]):
-            add_to(sums, key, views[site].total(value))
-    mean = replace(sites[0], pooled=sums["rows"] / sums["shares"], _kept=None)
-    if _has_positions(mean, sums["rows"].shape[1]):
-        reached[mean] = sums["reached"]
+    # If no view was reached, as behind dead units, all count alike.
+    shares = {s: (reached[s] > 0).to(reached[s]) + _UNREACHED * views[s].is_live for s in sites}
+    pooled = mean_input(sites, views, shares)
+    mean = replace(sites[0], pooled=pooled, _kept=None)
+    if _has_positions(mean, pooled.shape[1]):
+        reached[mean] = torch.stack([views[s].total(reached[s]) for s in sites]).sum(0)
     return mean

@@ -46,9 +46,10 @@ class HyperOptimizer:
     ) -> None:
         self._settings = settings
         declared = objective.hyperparameters
+        outer = {name: h for name, h in declared.items() if name not in inner}
         likelihoods = [*objective.model.modules(), objective.likelihood]
         noises = [x.noise for x in likelihoods if isinstance(x, Gaussian) and settings.fixed_point]
-        self.left_out = {n: h.bounds for n, h in declared.items() if any(h is x for x in noises)}
+        self.left_out = {n: h.bounds for n, h in outer.items() if any(h is x for x in noises)}
         self._stepped = {name: h for name, h in declared.items() if name not in self.left_out}
         if not settings.fixed_point:
             self._stepped[PRIOR] = Hyperparameter(precision, positive=True)
@@ -119,12 +120,14 @@ class HyperOptimizer:
         return copy.deepcopy({name: part.state_dict() for name, part in self._parts.items()})
 
     def _default(self, leaves: list[Tensor]) -> Optimizer:
-        rates = [
-            _reach(h, h.value) / (1 if n in self.inner else 50) for n, h in self._stepped.items()
+        """Without moments, Adam takes a value inside the network its whole stride at once."""
+        groups = [
+            {"lr": _reach(h, h.value), "betas": (0.0, 0.0), "eps": 1e-30}
+            if name in self.inner
+            else {"lr": _reach(h, h.value) / 50}
+            for name, h in self._stepped.items()
         ]
-        return torch.optim.Adam(
-            {"params": [x], "lr": r} for x, r in zip(leaves, rates, strict=True)
-        )
+        return torch.optim.Adam(g | {"params": [x]} for g, x in zip(groups, leaves, strict=True))
 
 
 def _reach(hyperparameter: Hyperparameter, value: Tensor) -> float:

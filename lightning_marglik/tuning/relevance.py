@@ -86,7 +86,8 @@ def to_sweep(state: State, residuals: Residuals) -> dict[str, Tensor]:
     """The first layers' ratios, once half the misfit is gone. Before, idle may mean unlearnt."""
     is_due = not state.inputs.is_swept and residuals.explained > 0.5
     ratios = state.prior.precision.ratios.items()
-    return {name: each for name, each in ratios if is_due and name not in state.inputs.hidden}
+    first = set(state.covered) - set(state.inputs.hidden)
+    return {name: each for name, each in ratios if is_due and name in first}
 
 
 def sweep(

@@ -78,17 +78,10 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
     """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
 
     Effective parameters cannot outnumber outputs, and K-FAC counts about twice too many in a deep
-    network. A classification loss's settings do better by its whole gradient.
+    network. Without it, views blur the plain images of a hard task. A classification loss's
+    settings do better by its whole gradient.
     """
     return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
-
-
-def discount_inside(discount: float) -> float:
-    """That for the slope in a value inside the network: half of it, on a log scale.
-
-    With none, views blur the plain images of a hard task. With all, they stop short of the truth.
-    """
-    return math.sqrt(discount)
 
 
 def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:

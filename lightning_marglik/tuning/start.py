@@ -83,6 +83,7 @@ def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -
     prior = state.prior
     is_same = bool(prior.mean) == (settings.prior_mean == "initial")
     is_same &= bool(prior.precision.ratios) == (settings.prior in BY_INPUT)
+    is_same &= settings.prior == "unitwise" or not state.inputs.hidden
     if settings.is_fixed:  # Its groups follow the optimizers, which may have gained some since.
         is_same &= list(prior.precision.group_of) == laplace.subset
     else:

@@ -99,7 +99,7 @@ class Update:
         slopes = log_det.times(self._discount(log_det, decay.is_deep and is_regression)).gradient
         inner = self.measurement.survey.inner
         of_the_loss = [name for name in slopes if name not in inner]
-        within = rules.discount_inside(self._discount(log_det, decay.is_deep))
+        within = self._discount(log_det, decay.is_deep)
         slopes |= {name: within * g for name, g in log_det.gradient.items() if name in inner}
         is_dosed = decay.settings.apply == "missing" and not decay.settings.is_fixed
         if not (residuals and of_the_loss and is_dosed):

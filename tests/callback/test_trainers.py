@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import KFAC, SLQ, Exact
+from lightning_marglik.watching.reservoir import Reservoir
 from tests.callback.test_resume import Saved
 from tests.modules import (
     QUIET,
@@ -296,3 +297,18 @@ def test_many_outputs_never_make_a_matrix_of_outputs_by_weights(outputs, likelih
         )
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert largest < 4 * outputs * len(weights(module)) / 4
+
+
+def test_an_epoch_that_the_module_ends_early_still_fills_its_sample():
+    module = Plain()
+    module.on_train_batch_start = lambda _, index: -1 if index == 10 else None
+    callback = tuned(module, loader(2000, 4), max_examples=32)
+    assert [record["n_examples"] for record in callback.history] == [32] * 3
+
+
+def test_a_long_run_gets_15_updates_and_tapes_few_steps_that_it_drops(monkeypatch):
+    kept, keep = [], Reservoir.keep
+    monkeypatch.setattr(Reservoir, "keep", lambda *a: (kept.append(1), keep(*a)))
+    callback = tuned(Plain(), loader(240, 4), {"max_epochs": 30}, max_examples=16)
+    assert [record["n_examples"] for record in callback.history] == [16] * 15
+    assert len(kept) < 15 * 11  # A plain reservoir would take 4 × (1 + log 15), or 15, for each.

@@ -56,7 +56,7 @@ def test_nor_where_features_are_pooled_or_some_views_are_padding():
 
     def padded(m, x):
         kept = torch.arange(4) <= (x[:, :1] > 0) + 1
-        views = torch.where(kept[..., None], x[:, None], 7.0)
+        views = torch.where(kept[..., None], x[:, None], 0.0)
         return m.net[2:]((m.net[:2](views) * kept[..., None]).sum(1) / kept.sum(1, keepdim=True))
 
     assert log_det(Net(padded, net=net), x, y) == approx(log_det(net, x, y), rel=1e-6)
@@ -77,6 +77,31 @@ def test_other_rows_are_no_views(forward):
     output = net(torch.randn(5, 4, 3))
     sites = SiteFinder()(output, {"a": net.a.weight})["a"]
     assert not (sites and ViewFinder()(output, {"a": sites}))
+
+
+@pytest.mark.parametrize("pool", [torch.mean, torch.amax])
+def test_the_points_of_a_set_keep_their_rows(pool):
+    net = Net(lambda m, x: m.b(pool(m.a(x).relu(), 1)), a=nn.Linear(3, 8), b=nn.Linear(8, 3))
+    x = 3 * torch.randn(32, 16, 3)
+    batches = [(x - x.mean(1, keepdim=True), torch.arange(32) % 3)]
+    kfac, exact = (
+        log_evidence(net, batches, likelihood="categorical", estimator=e, subset="a.weight")
+        for e in (KFAC(), Exact())
+    )
+    assert kfac.log_det > 0.7 * exact.log_det
+
+
+def test_a_convolution_that_is_shared_across_sizes():
+    def forward(m, x):
+        views = x, nn.functional.adaptive_avg_pool2d(x, 8)
+        return sum(m.b(m.a(view).tanh().mean((2, 3))) for view in views)
+
+    net = Net(forward, a=nn.Conv2d(2, 3, 3, 2, 1), b=nn.Linear(3, 3))
+    batches = [(torch.randn(6, 2, n, n), torch.arange(6) % 3) for n in (8, 7, 10)]
+    kfac, exact = (
+        log_evidence(net, batches, likelihood="categorical", estimator=e) for e in (KFAC(), Exact())
+    )
+    assert kfac.log_det == approx(exact.log_det, rel=0.3)
 
 
 @pytest.mark.parametrize("seed", range(3))

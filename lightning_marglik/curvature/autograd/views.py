@@ -2,26 +2,30 @@
 
 Shapes cannot tell views from a sequence's tokens. So it is measured, as ownership is: when the
 gradient that a pooling hands to view ``v`` is multiplied by ``v + 1``, so is that of every row of
-the view. Where attention or recurrence mixes the rows, they change in another way.
+the view. Where attention or recurrence mixes the rows, they change in another way. A set's
+elements pass that test too, so unless ``Averaged`` has marked its mean, views must also look alike.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from lightning_marglik.augmentation import MARK
 from lightning_marglik.curvature.autograd.graph import Graph, result_shapes
 from lightning_marglik.curvature.autograd.operations import operation
 from lightning_marglik.curvature.autograd.ownership import sketch
 from lightning_marglik.curvature.autograd.rules import Product
 from lightning_marglik.curvature.autograd.sites import Site, sweep
 from lightning_marglik.devices import normal_like
+from lightning_marglik.likelihoods.base import at_least_float32
 
 Uses = Mapping[str, list[Site]]
+_LEAST_LIKENESS = 0.25
 
 
 class Views(NamedTuple):
@@ -46,7 +50,7 @@ class Views(NamedTuple):
 
 class _Pooling(NamedTuple):
     views: int
-    numbers: list[tuple[Node, int, Tensor | int]]  # An operation, its input, and the views there.
+    numbers: list[tuple[Any, int, Tensor | int]]  # An operation, its input, and the views there.
 
 
 class ViewFinder:
@@ -55,33 +59,74 @@ class ViewFinder:
     def __init__(self) -> None:
         self._known: dict[Hashable, list[Views | None]] = {}
 
-    def __call__(self, output: Tensor, uses: Uses) -> dict[Site, Views]:
-        """For the sites of the weights whose rows are views."""
+    @torch.no_grad()
+    def __call__(self, output: Tensor, uses: Uses, *, is_first: bool = False) -> dict[Site, Views]:
+        """For the sites of the weights whose rows are views. A first batch shows likeness."""
         uses = {name: each for name, each in uses.items() if isinstance(each[0].rule, Product)}
+        pooling, uses = _last_pooling(output, uses)
+        if not pooling:
+            return {}
         sites = [site for each in uses.values() for site in each]
-        key = tuple((site.rule.node.name(), site.row_count, *site.rule.shape) for site in sites)
+        numbers = (getattr(number, "shape", number) for _, _, number in pooling.numbers)
+        key = *numbers, *((site.row_count, _geometry(site)) for site in sites)
         if (known := self._known.get(key)) is None:
-            found = _measured(output, uses)
-            known = [found.get(site) for site in sites]
-            if all(views.is_live.all() for views in found.values()):
+            measured = _views(output, uses, pooling)
+            known = [measured.get(site) for site in sites]
+            if all(views.is_live.all() for views in measured.values()):
                 self._known[key] = known
-        return {site: views for site, views in zip(sites, known, strict=True) if views}
+        found = {site: views for site, views in zip(sites, known, strict=True) if views}
+        if is_first and not pooling.numbers[0][0].metadata.get(MARK):
+            pooled = (each for each in uses.values() if each[0] in found)
+            return found if all(_are_alike(each, found) for each in pooled) else {}
+        return found
 
 
-@torch.no_grad()
-def _measured(output: Tensor, uses: Uses) -> dict[Site, Views]:
+def mean_input(
+    sites: list[Site], views: Mapping[Site, Views], shares: Mapping[Site, Tensor]
+) -> Tensor:
+    """The mean over the views of a weight's inputs, with ``shares`` for each example and row."""
+    totals = counts = torch.zeros(())
+    for site in sites:
+        rows = _inputs(site)
+        own = shares[site].to(rows).view(*rows.shape[:2], *[1] * (rows.ndim - 2))
+        totals, counts = totals + views[site].total(rows * own), counts + views[site].total(own)
+    return totals / counts
+
+
+def _are_alike(sites: list[Site], views: Mapping[Site, Views]) -> bool:
+    """Whether a fair share of the inputs' variance is between examples, and not within them."""
+    live = {s: views[s].is_live.expand(s.ownership.examples, -1) for s in sites}
+    mean = mean_input(sites, views, live)
+    within = [(_inputs(s) - mean[:, views[s].places])[:, views[s].is_live] for s in sites]
+    between = mean.var(0, correction=0).mean()
+    return bool(between >= _LEAST_LIKENESS * (between + torch.cat(within, 1).square().mean()))
+
+
+def _inputs(site: Site) -> Tensor:
+    return at_least_float32(site.ownership.sort(cast(Tensor, site.rule.inputs())))
+
+
+def _geometry(site: Site) -> Hashable:
+    """What two calls must share for their rows to be added."""
+    rule = site.rule
+    settings = (getattr(rule.saved, name, None) for name in ("stride", "padding", "dilation"))
+    return rule.shape, cast(Tensor, rule.inputs()).shape[1:], rule.output_shape[1:], *settings
+
+
+def _last_pooling(output: Tensor, uses: Uses) -> tuple[_Pooling | None, Uses]:
+    """The last that could be over views, by the numbers of rows, and the weights below it."""
     rows = {name: sum(site.row_count for site in sites) for name, sites in uses.items()}
     if max(rows.values(), default=1) == 1:
-        return {}
+        return None, {}
     graph = Graph([output])
     nodes = sorted(graph.consumers, key=graph.distances().__getitem__)
     below = _sites_below(nodes, uses)
-    for node in nodes:
+    for node in (node for node in nodes if operation(node).pools or operation(node).adds):
         pooled = {name: sites for name, sites in uses.items() if below[node] >= set(sites)}
         for pooling in _poolings(node, below, uses) if pooled else ():
             if all(rows[name] % pooling.views == 0 for name in pooled):
-                return _views(output, pooled, pooling)
-    return {}
+                return pooling, pooled
+    return None, {}
 
 
 def _sites_below(nodes: list[Node], uses: Uses) -> dict[Node | None, set[Site]]:
@@ -142,7 +187,7 @@ def _views(output: Tensor, uses: Uses, pooling: _Pooling) -> dict[Site, Views]:
     found: dict[Site, Views] = {}
     for each in uses.values():
         joined = torch.cat([labels[site] for site in each])
-        is_alike = len({site.rule.output_shape[1:] for site in each}) == 1
+        is_alike = len(set(map(_geometry, each))) == 1
         if is_alike and len(joined[joined > 0].unique()) > 1:
             places = _places(joined) * (joined > 0)
             parts = zip(each, places.split([site.row_count for site in each]), strict=True)
