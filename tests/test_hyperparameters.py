@@ -40,7 +40,7 @@ def test_is_named_once_by_its_shortest_path():
         (2.0, {"bounds": (0, 1)}),
         (1.0, {"bounds": (1, 1)}),
         (float("nan"), {}),
-        (0.5, {"bounds": (0, 1), "positive": True}),
+        (0.0, {"bounds": (0, 1), "positive": True}),
     ],
 )
 def test_refuses_an_impossible_start(value, options):

@@ -182,7 +182,7 @@ class MarginalLikelihoodTuner(Callback):
         if not (found := self.state_dict().get("run", {}).get("inputs", {}).get("relevance")):
             raise SetupError(
                 'Relevance comes from a fit with `prior="inputwise"` or `"unitwise"`, once an '
-                "update has found that the network has begun to fit its data. Frozen layers have none."
+                "update has found that the network has begun to fit. Frozen layers have none."
             )
         layers = [layer_of(name) for name in found]
         keys = [x if layers.count(x) == 1 else name for x, name in zip(layers, found, strict=True)]
