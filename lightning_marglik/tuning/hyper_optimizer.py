@@ -75,26 +75,19 @@ class HyperOptimizer:
         evidence = measurement.evidence
         costs = log_det.gradient | {PRIOR: -log_det.effective_parameters / present[PRIOR]}
         values = {name: present[name] for name in self._stepped}
-        reaches: dict[str, Any] = {
-            name: _reach(h, present[name]) for name, h in self._stepped.items()
-        }
         held = {n: measurement.fit_slopes.get(n, 0 * present[n]) for n in measurement.survey.inner}
         last = state.hyper_optimizer.get("strides", {})
-        strides = {
-            name: rules.stride(last.get(name), fit - costs.get(name, 0) / 2, reaches[name])
-            for name, fit in held.items()
-        }
-        reaches |= {name: stride.abs() for name, stride in strides.items()}
-        limits = {
-            name: _limits(h, present[name], reaches[name]) for name, h in self._stepped.items()
-        }
+        strides, limits = {}, {}
         for name, h in self._stepped.items():
+            reach = _reach(h, present[name])
+            if name in held:
+                gain = held[name] - costs.get(name, 0) / 2
+                strides[name] = rules.stride(last.get(name), gain, reach)
+            limits[name] = _limits(h, present[name], abs(strides.get(name, reach)))
             self._leaves[name].copy_(h.to_leaf(present[name]))
 
         for _ in range(self._settings.hyper_steps):
-            declared = {
-                name: value for name, value in values.items() if name != PRIOR and name not in held
-            }
+            declared = {n: value for n, value in values.items() if n != PRIOR and n not in held}
             fits = (measurement.fit_gradient(declared) if declared else {}) | {PRIOR: -norms / 2}
             for name, h in self._stepped.items():
                 now, then = (values[name], present[name]) if h.positive else (1, 1)
@@ -138,7 +131,7 @@ def _reach(hyperparameter: Hyperparameter, value: Tensor) -> float:
     return (high - low if math.isfinite(high - low) else max(1, value.abs().max().item())) / 4
 
 
-def _limits(h: Hyperparameter, value: Tensor, reach: Tensor | float) -> tuple[Tensor, Tensor]:
+def _limits(h: Hyperparameter, value: Tensor, reach: Any) -> tuple[Tensor, Tensor]:
     leaf = h.to_leaf(value)
     low, high = h.to_leaf(value.new_tensor(h.bounds).clamp(min=0 if h.positive else -math.inf))
     return (leaf - reach).clamp(min=low), (leaf + reach).clamp(max=high)

@@ -45,9 +45,8 @@ class Penalty:
         )
         total = (squares * squares.new_tensor(decays)).sum() / 2
         for slot in self._with_ratios(slots):
-            total = (
-                total + (self.decay.by_input(slot) * self._offsets([slot])[0].square()).sum() / 2
-            )
+            (offset,) = self._offsets([slot])
+            total = total + (self.decay.by_input(slot) * offset.square()).sum() / 2
         if total.requires_grad:
             reached = [slot.weight for slot in slots if slot.weight.requires_grad]
             total.register_hook(lambda _: self._in_loss.update(reached))

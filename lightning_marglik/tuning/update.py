@@ -21,9 +21,7 @@ class Update:
 
     decay: Decay  # What training has had since the last update.
     measurement: Measurement  # The evidence that it led to.
-    residuals: (
-        Residuals | None
-    )  # Of the same sample, if the decay or the network's inside is tuned.
+    residuals: Residuals | None  # Of the same sample, unless only a loss is tuned.
     saliency: dict[str, Tensor]  # Of each input, if it is time to sweep them.
     divisors: dict[str, float]  # What the optimizers now divide each weight's gradient by.
     steps: int  # The run's optimizer steps so far.
@@ -34,10 +32,9 @@ class Update:
         state, settings, survey = decay.state, decay.settings, measurement.survey
         whole, norms = self._anchored()
         log_det = whole.times(self._discount(whole, decay.is_deep))
-        leans = settings.chooses_estimator and settings.fixed_point
-        lean = (
-            rules.lean(residuals, decay.is_deep, bool(survey.inner)) if residuals and leans else 1.0
-        )
+        lean = 1.0
+        if residuals and settings.chooses_estimator and settings.fixed_point:
+            lean = rules.lean(residuals, decay.is_deep, is_moving=bool(survey.inner))
 
         seen = replace(log_det, gradient=self._slopes(whole))
         values, optimizer_state = hyper_optimizer.step(state, measurement, seen, norms)
