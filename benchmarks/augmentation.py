@@ -73,15 +73,11 @@ def rows(args: argparse.Namespace) -> Iterator[list[str]]:
         if not re.search(args.only, label := ", ".join(task)):
             continue
         truth = TRUTHS[task[1]]
+        most = 1 if task[0] == "cifar" else None
         found = {
-            method: [
-                runs.remembered(
-                    args.results_dir,
-                    ("augmentation", *task, method, seed),
-                    partial(train, task, method, seed, args),
-                )
-                for seed in args.seeds[: 1 if task[0] == "cifar" else None]
-            ]
+            method: runs.for_seeds(
+                args, ("augmentation", *task, method), partial(train, task, method, args=args), most
+            )
             for method in ("none", "learned", "true")[: 3 if truth else 2]
         }
         errors = {method: mean(results, "error") for method, results in found.items()}

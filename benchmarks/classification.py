@@ -46,13 +46,7 @@ def run(name: str, method: str, seed: int) -> Result:
 
 def rows(args: argparse.Namespace) -> Iterator[list[str]]:
     for name in TABLES:
-        found = [
-            [
-                runs.remembered(args.results_dir, ("table", name, m, s), partial(run, name, m, s))
-                for s in args.seeds
-            ]
-            for m in METHODS
-        ]
+        found = [runs.for_seeds(args, ("table", name, m), partial(run, name, m)) for m in METHODS]
         yield [name, *(f"{cell(each)}, {mean(each, 'seconds'):.1f} s" for each in found)]
 
 

@@ -79,14 +79,8 @@ def train(method: str, dataset: str, seed: int, args: argparse.Namespace) -> dic
 
 
 def cell(method: str, dataset: str, args: argparse.Namespace) -> str:
-    results = [
-        runs.remembered(
-            args.results_dir,
-            ("fixmatch", dataset, method, seed),
-            partial(train, method, dataset, seed, args),
-        )
-        for seed in args.seeds
-    ]
+    run = partial(train, method, dataset, args=args)
+    results = runs.for_seeds(args, ("fixmatch", dataset, method), run)
     ends = ", ".join(
         f"{key} {runs.spread(results, key, 2)}" for key in ("threshold", "temperature")
     )

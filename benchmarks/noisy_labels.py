@@ -52,14 +52,8 @@ def train(method: str, noise: float, seed: int, args: argparse.Namespace) -> dic
 
 
 def cell(method: str, noise: float, args: argparse.Namespace) -> str:
-    results = [
-        runs.remembered(
-            args.results_dir,
-            ("noisy", noise, method, seed),
-            partial(train, method, noise, seed, args),
-        )
-        for seed in args.seeds
-    ]
+    run = partial(train, method, noise, args=args)
+    results = runs.for_seeds(args, ("noisy", noise, method), run)
     q = f" (q {runs.spread(results, 'q', 2)})" if METHODS[method][1] is not None else ""
     return runs.spread(results, "error", 1) + q
 

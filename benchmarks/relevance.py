@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator
 from functools import partial
-from statistics import fmean
 
 import torch
 from sklearn.ensemble import HistGradientBoostingRegressor
@@ -62,14 +61,11 @@ def regression(
 def tables(args: argparse.Namespace) -> Iterator[list[str]]:
     for name in TABLES:
         found = {
-            (junk, method): [
-                runs.remembered(
-                    args.results_dir,
-                    ("relevance", name, junk, method, seed),
-                    partial(regression, name, junk, method, seed, args),
-                )
-                for seed in args.seeds
-            ]
+            (junk, method): runs.for_seeds(
+                args,
+                ("relevance", name, junk, method),
+                partial(regression, name, junk, method, args=args),
+            )
             for junk in (0, JUNK)
             for method in METHODS
         }
@@ -97,14 +93,8 @@ def units(args: argparse.Namespace) -> Iterator[list[str]]:
     for name in ("digits", "mnist", "fashion"):
         cells = [name]
         for prior in ("plain", "scalar", "unitwise"):
-            results = [
-                runs.remembered(
-                    args.results_dir,
-                    ("pruning", name, prior, seed),
-                    partial(pruning, name, prior, seed, args),
-                )
-                for seed in args.seeds
-            ]
+            run = partial(pruning, name, prior, args=args)
+            results = runs.for_seeds(args, ("pruning", name, prior), run)
             cells.append(" → ".join(f"{mean(results, key):.1f}" for key in ("before", "after")))
         yield cells
 
@@ -113,17 +103,12 @@ def costs(args: argparse.Namespace) -> Iterator[list[str]]:
     """A whole run's CPU time over that with ``prior="scalar"``, at the same updates."""
     for estimator in Exact(), KFAC(), Diagonal(), SLQ(probes=2, steps=16):
         options = {"estimator": estimator, "every_n_epochs": 5}
-        scalar, *others = (
-            fmean(
-                runs.remembered(
-                    args.results_dir,
-                    ("relevance-cost", estimator.name, prior, seed),
-                    partial(regression, "concrete", JUNK, prior, seed, args, **options),
-                )["seconds"]
-                for seed in args.seeds
-            )
-            for prior in ("scalar", "inputwise", "unitwise")
-        )
+        seconds = []
+        for prior in "scalar", "inputwise", "unitwise":
+            run = partial(regression, "concrete", JUNK, prior, args=args, **options)
+            results = runs.for_seeds(args, ("relevance-cost", estimator.name, prior), run)
+            seconds.append(mean(results, "seconds"))
+        scalar, *others = seconds
         yield [estimator.name, f"{scalar:.1f} s", *(f"{each / scalar:.2f}×" for each in others)]
 
 

@@ -7,6 +7,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,16 @@ def remembered(
         results_dir.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({**result, "seconds": time.process_time() - start}))
     return json.loads(path.read_text())
+
+
+def for_seeds(
+    args: argparse.Namespace,
+    name: Sequence[object],
+    run: Callable[[int], dict[str, Any]],
+    most: int | None = None,
+) -> list[dict[str, Any]]:
+    """The remembered result of ``run(seed)`` for each seed, or for the first ``most``."""
+    return [remembered(args.results_dir, (*name, s), partial(run, s)) for s in args.seeds[:most]]
 
 
 def spread(results: Sequence[dict[str, Any]], key: str, digits: int) -> str:

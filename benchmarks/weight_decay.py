@@ -82,10 +82,8 @@ class Trials:
 
     def _each(self, kind: str, setting: object, run: Callable[[int], Result]) -> list[Result]:
         label = re.sub(r"\W+", "-", self.name)
-        return [
-            runs.remembered(self.args.results_dir, (kind, label, setting, s), lambda s=s: run(s))
-            for s in self.args.seeds[: 1 if self.recipe.is_pretrained else None]
-        ]
+        most = 1 if self.recipe.is_pretrained else None
+        return runs.for_seeds(self.args, (kind, label, setting), run, most)
 
     def _train(
         self, seed: int, decay: float, *callbacks: L.Callback, holds_out: bool = False

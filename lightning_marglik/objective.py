@@ -76,6 +76,11 @@ class Objective:
         """The parameters that could have a gradient, frozen ones included."""
         return [name for name, p in self.parameters.items() if p.is_floating_point()]
 
+    @property
+    def values(self) -> dict[str, Tensor]:
+        """The tensors that the declared hyperparameters hold now."""
+        return {name: h.value for name, h in self.hyperparameters.items()}
+
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Write these values into the declared hyperparameters."""
         for name, value in values.items():

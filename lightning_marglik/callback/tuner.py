@@ -19,16 +19,17 @@ from lightning_marglik.callback.parts import Parts
 from lightning_marglik.callback.room import Room
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.devices import moved
-from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError
+from lightning_marglik.errors import NonFiniteError, TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.predictive import copy_of
-from lightning_marglik.priors import Patterns, layer_of
+from lightning_marglik.priors import Patterns
 from lightning_marglik.trained import Tuned, assess, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
+from lightning_marglik.tuning.relevance import by_layer
 from lightning_marglik.tuning.report import Report, report_on
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.watching.first_step import FirstStep
@@ -179,16 +180,7 @@ class MarginalLikelihoodTuner(Callback):
         A layer's values sum to 1. A hidden unit is an input of the layer that follows it.
         A layer with several matrices, such as a recurrent one, is listed by their names.
         """
-        if not (found := self.state_dict().get("run", {}).get("inputs", {}).get("relevance")):
-            raise SetupError(
-                'Relevance comes from a fit with `prior="inputwise"` or `"unitwise"`, once an '
-                "update has found that the network has begun to fit. Frozen layers have none."
-            )
-        layers = [layer_of(name) for name in found]
-        keys = [x if layers.count(x) == 1 else name for x, name in zip(layers, found, strict=True)]
-        return {
-            key: (v / v.sum()).float().cpu() for key, v in zip(keys, found.values(), strict=True)
-        }
+        return by_layer(self.state_dict())
 
     def report(self) -> Report:
         """What was changed, whether it settled, and anything to distrust. Print it."""

@@ -52,7 +52,7 @@ class Curvature:
                 f"The output depends on none of the trainable weights {list(weights)}. "
                 "Check `subset`, and that `marglik_step` does not detach its output."
             )
-        self.hyperparameters = {name: h.value for name, h in objective.hyperparameters.items()}
+        self.hyperparameters = objective.values
         self._fit_slopes = self._watch_fit() if self.passes.surveyor.inner else None
 
     def survey(self) -> Survey:
@@ -152,7 +152,7 @@ class Curvature:
         With some at other ``values`` it leaves out those inside the network, and so takes no pass.
         """
         survey = self.survey()
-        leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}
+        leaves = self.objective.values
         if not leaves:
             return {}
         present = {name: leaves[name].clone() for name in values}
@@ -171,8 +171,7 @@ class Curvature:
         )
 
     def _watch_fit(self) -> list[list[dict[str, Tensor]]]:
-        leaves = {name: h.value for name, h in self.objective.hyperparameters.items()}
-        return self.passes.alongside(partial(_fit_slopes, leaves))
+        return self.passes.alongside(partial(_fit_slopes, self.objective.values))
 
 
 @torch.enable_grad()

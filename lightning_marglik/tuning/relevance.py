@@ -6,12 +6,14 @@ Its leans are here, each with its reason. Their constants were chosen on the tas
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Measurement
+from lightning_marglik.priors import layer_of
 from lightning_marglik.residuals import Residuals
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.state import Inputs, State
@@ -48,6 +50,18 @@ def with_new_ratios(
         haste[name] = haste_for(residuals, evidence.n_weights / total if is_hidden else None)
     inputs = Inputs(inputs.hidden, relevance, haste, inputs.is_swept or bool(saliency))
     return replace(state, prior=state.prior.with_ratios(ratios), inputs=inputs)
+
+
+def by_layer(saved: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The relevance in a tuner's ``saved`` state, as shares of each layer's or each matrix's."""
+    if not (found := saved.get("run", {}).get("inputs", {}).get("relevance")):
+        raise SetupError(
+            'Relevance comes from a fit with `prior="inputwise"` or `"unitwise"`, once an '
+            "update has found that the network has begun to fit. Frozen layers have none."
+        )
+    layers = [layer_of(name) for name in found]
+    keys = [x if layers.count(x) == 1 else name for x, name in zip(layers, found, strict=True)]
+    return {key: (v / v.sum()).float().cpu() for key, v in zip(keys, found.values(), strict=True)}
 
 
 def ratios_of_features(counts: Tensor, squares: Tensor) -> Tensor:

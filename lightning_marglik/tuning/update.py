@@ -117,6 +117,8 @@ class Update:
         def per_group(values: dict[str, Any], factors: dict[str, float]) -> Tensor:
             return prior.precision.per_group({n: v * factors.get(n, 1) for n, v in values.items()})
 
+        if not factors:
+            return log_det, per_group(squares, {})
         sizes = {n: s.new_tensor(self.decay.parameters[n].numel()) for n, s in squares.items()}
         total = log_det.count
         kept = {name: rules.count_at_anchor(f, total, log_det.value) for name, f in factors.items()}
