@@ -25,13 +25,17 @@ def enlarged_cifar(labels: int, seed: int, data_dir: Path) -> data.Split:
     return data.Split(*(TensorDataset(F.interpolate(x, 64, mode="bilinear"), y) for x, y in parts))
 
 
-@cache
 @torch.no_grad()
+def features(images: Tensor) -> Tensor:
+    """What the frozen ResNet makes of them."""
+    net = resnet(classes=0).eval()
+    return torch.cat([net(x) for x in images.split(100)])
+
+
+@cache
 def resnet_features(labels: int, seed: int, data_dir: Path) -> data.Split:
-    """What the frozen ResNet makes of those images."""
-    net, parts = resnet(classes=0).eval(), enlarged_cifar(labels, seed, data_dir)
-    features = (torch.cat([net(x) for x in part.tensors[0].split(100)]) for part in parts)
-    return data.Split(*map(TensorDataset, features, (part.tensors[1] for part in parts)))
+    parts = (part.tensors for part in enlarged_cifar(labels, seed, data_dir))
+    return data.Split(*(TensorDataset(features(x), y) for x, y in parts))
 
 
 class MiniLM(nn.Module):

@@ -1,84 +1,103 @@
 """How well each score ranks networks by their test log likelihood."""
 
 import argparse
+import re
+import time
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from statistics import median
 
 import torch
 from scipy.stats import spearmanr
+from torch.utils.data import TensorDataset
 
-from benchmarks import data, models, runs
-from lightning_marglik import MarginalLikelihoodTuner, log_evidence
-from lightning_marglik.estimators import KFAC, SLQ
+from benchmarks import families, models, recipes, runs
+from benchmarks.trained import Run, built, trained
+from lightning_marglik import log_evidence
+from lightning_marglik.estimators import KFAC, Diagonal
+from lightning_marglik.likelihoods import as_likelihood
 
-EPOCHS = 40
-# (data, labels, seed)
-TASKS = [("fashion", 1000, 0), ("fashion", 2000, 0), ("mnist", 1000, 0)]
-UNSEEN = [("fashion", 500, 1), ("mnist", 2000, 1), ("digits", 500, 1)]
-TUNED = [
-    *(("mlp", width, depth, None) for width, depth in product((4, 8, 32, 128), (1, 3))),
-    *(("cnn", width, 3, None) for width in (1, 2, 4, 8)),
-]
-OVERFITTING = [
-    (*network, decay)
-    for network in (("mlp", 8, 1), ("mlp", 128, 1), ("mlp", 128, 3), ("cnn", 8, 3))
-    for decay in (1e-4, 1e-3, 1e-2, 1e-1)
-]
 SCORES = {
-    "cross_validated": "cross-validated fit (the default)",
-    "information": "fit − effective parameters",
-    "evidence": "evidence",
-    "kfac": "evidence by K-FAC",
-    "bic": "BIC",
-    "fit": "training log likelihood (the control)",
+    "cross_validated": "`compare`",
+    "log_likelihood": "Training loss",
+    "information": "Fit − effective parameters",
+    "value": "Evidence",
 }
+TESTS = 2000
 
 
-def train(task: tuple, network: tuple, args: argparse.Namespace) -> dict[str, float]:
-    (_, labels, seed), (kind, width, depth, decay) = task, network
-    split = data.images(*task, args.data_dir)
-    side = split.train[0][0].shape[-1]
-    torch.manual_seed(seed)
-    net = models.cnn(side, width=width) if kind == "cnn" else models.mlp(side, False, width, depth)
-    module = models.Classifier(net, "sgd", decay or 0.0)
-    tuner = MarginalLikelihoodTuner()
-    models.fit(module, split.train, EPOCHS, *([] if decay else [tuner]))
-    precision = labels * decay if decay else tuner.hyperparameters
-    batches = list(zip(*(tensor.split(250) for tensor in split.train.tensors), strict=True))
-    estimate = partial(
-        log_evidence, module, batches, likelihood="categorical", prior_precision=precision
+def scores(run: Run, args: argparse.Namespace) -> dict[str, float]:
+    """All are of the recipe's own likelihood, so a regression's noise is 1."""
+    module, recipe = run.module, run.module.recipe
+    precision = run.tuner.hyperparameters["prior_precision"] if run.tuner else None
+    evidence = partial(
+        log_evidence,
+        module.net,
+        list(run.loader),
+        likelihood=recipe.likelihood,
+        prior_precision=precision or len(run.split.train) * module.decay,
+        estimator=(Diagonal if recipe.is_pretrained else KFAC)(curvature="fisher"),
     )
-    evidence = estimate(estimator=SLQ(probes=2, tolerance=0.1), cross_validate=True)
-    return models.score(module, split.test) | {
-        "cross_validated": evidence.cross_validated,
-        "information": evidence.information,
-        "evidence": evidence.value,
-        "kfac": estimate(estimator=KFAC(curvature="fisher")).value,
-        "bic": -evidence.bic,
-        "fit": evidence.log_likelihood,
+    is_fine_tuned = recipe.is_pretrained
+    initial = built(recipe, module.decay, args.seeds[0]).net if is_fine_tuned else None
+    times = [time.process_time()]
+    for cross_validate in False, True:
+        found = evidence(cross_validate=cross_validate, initial=initial)
+        times.append(time.process_time())
+    test = TensorDataset(*run.split.test[:TESTS]).tensors
+    with torch.no_grad():
+        loss = as_likelihood(recipe.likelihood)(models.outputs(module, test[0]), test[1])
+    return {key: getattr(found, key) for key in SCORES} | {
+        "test": loss.item(),
+        "cost": times[2] - 2 * times[1] + times[0],
+        "epoch": run.epoch,
     }
 
 
-def correlations(task: tuple, networks: list[tuple], args: argparse.Namespace) -> dict[str, float]:
-    results = [
-        runs.remembered(args.results_dir, ("ranking", *task, *net), partial(train, task, net, args))
-        for net in networks
-    ]
-    truth = [-result["nll"] for result in results]
-    return {key: spearmanr([result[key] for result in results], truth)[0] for key in SCORES}
+def result(
+    name: str, recipe: recipes.Recipe, decay: float, is_tuned: bool, args: argparse.Namespace
+) -> dict[str, float]:
+    key = "ranking", re.sub(r"\W+", "-", name), is_tuned, args.seeds[0]
+    return runs.remembered(
+        args.results_dir, key, lambda: scores(trained(name, recipe, decay, is_tuned, args), args)
+    )
+
+
+def of_families(chosen: dict[str, families.Family], args: argparse.Namespace) -> Iterator[list]:
+    for name, family in chosen.items():
+        members = list(families.members(name, family))
+        found = [result(f"{name} {m.name}", m.recipe, m.decay, m.is_tuned, args) for m in members]
+        truth = [-each["test"] for each in found]
+        correlations = (spearmanr([each[key] for each in found], truth)[0] for key in SCORES)
+        costs = [
+            x["cost"] / x["epoch"] for x, m in zip(found, members, strict=True) if not m.is_tuned
+        ]
+        yield [name, *(f"{r:.2f}" for r in correlations), f"{median(costs):.0f} ({max(costs):.0f})"]
+
+
+def of_twins(args: argparse.Namespace) -> Iterator[list]:
+    """The suite's classifiers whose plain and tuned runs differ by over 10% in test NLL."""
+    for name, recipe in (recipes.SUITE | recipes.UNSEEN).items():
+        if recipe.likelihood in ("categorical", "bernoulli") and re.search(args.only, name):
+            plain, tuned = (result(name, recipe, recipe.decay, x, args) for x in (False, True))
+            if max(plain["test"], tuned["test"]) > 1.1 * min(plain["test"], tuned["test"]):
+                is_better = tuned["test"] < plain["test"]
+                picks = ("right" if (tuned[k] > plain[k]) == is_better else "wrong" for k in SCORES)
+                cost = f"{plain['cost'] / plain['epoch']:.0f}"
+                yield [f"{name}: {plain['test']:.3f}, {tuned['test']:.3f}", *picks, cost]
 
 
 def main() -> None:
     options = runs.parser(__doc__)
-    options.add_argument("--unseen", action="store_true", help="tasks that chose no default")
+    options.add_argument("part", choices=["families", "unseen", "twins"])
+    options.add_argument("--only", default="", help="a regular expression for the twins' names")
     args = options.parse_args()
-    tasks = UNSEEN if args.unseen else TASKS
-    pairs = [[correlations(task, nets, args) for nets in (TUNED, OVERFITTING)] for task in tasks]
-    rows = (
-        [label, *(f"{tuned[key]:.2f} / {overfit[key]:.2f}" for tuned, overfit in pairs)]
-        for key, label in SCORES.items()
-    )
-    runs.print_table(["Score", *(f"{name} {labels}" for name, labels, _ in tasks)], rows)
+    if args.part == "twins":
+        runs.print_table(["Plain and tuned NLL", *SCORES.values(), "Epochs"], of_twins(args))
+    else:
+        chosen = families.UNSEEN if args.part == "unseen" else families.FAMILIES
+        header = ["Rank correlation", *SCORES.values(), "Epochs, median (most)"]
+        runs.print_table(header, of_families(chosen, args))
 
 
 if __name__ == "__main__":

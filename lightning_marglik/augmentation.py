@@ -5,7 +5,7 @@ the model, which gives their mean output. The evidence can then reward an invari
 network needs fewer effective parameters with it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import count
 
@@ -86,6 +86,13 @@ class Averaged(nn.Module):
         return (2 * strata / self.views - 1).to(x.dtype if x.is_floating_point() else strata.dtype)
 
 
+def amounts_among(hyperparameters: Mapping[str, Hyperparameter], model: nn.Module) -> list[str]:
+    """The names of those that belong to the transforms of an ``Averaged``."""
+    transforms = (module.transforms for module in model.modules() if isinstance(module, Averaged))
+    held = {module for each in transforms for module in each.modules()}
+    return [name for name, hyperparameter in hyperparameters.items() if hyperparameter in held]
+
+
 @cache
 @torch.inference_mode(False)
 def _fixed_order(size: tuple[int, ...], seed: int) -> Tensor:
@@ -120,12 +127,12 @@ class Affine(nn.Module):
         others: float | None = None,
     ) -> None:
         super().__init__()
-        self.shift_x = _amount(shift_x, others, 1.5)
-        self.shift_y = _amount(shift_y, others, 1.5)
+        self.shift_x = _amount(shift_x, others, 0.5)
+        self.shift_y = _amount(shift_y, others, 0.5)
         self.rotation = _amount(rotation, others, 15, most=180)
         self.scale_x = _amount(scale_x, others, 15, most=400)
         self.scale_y = _amount(scale_y, others, 15, most=400)
-        self.shear = _amount(shear, others, 9, most=60)
+        self.shear = _amount(shear, others, 3, most=60)
 
     def forward(self, x: Tensor, draw: Draw) -> Tensor:
         """From ``(views or 1, examples, ..., height, width)``. A view is the same for all."""

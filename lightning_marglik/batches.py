@@ -61,13 +61,18 @@ def transferred(batch: Any, model: nn.Module, device: torch.device) -> Any:
     return batch
 
 
-def network_of(model: nn.Module) -> nn.Module:
-    """The module itself or, if it has no ``forward``, its only child with weights."""
+def has_forward(model: nn.Module) -> bool:
+    """Whether it has one of its own."""
     owner: Any = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     # DDP leaves the class's own on the instance.
     is_replaced = getattr(inspect.unwrap(model.forward), "__func__", None) is not owner.forward
     is_stub = owner is nn.Module or owner.__module__.endswith(".core.module")  # LightningModule
-    if is_replaced or not is_stub:
+    return is_replaced or not is_stub
+
+
+def network_of(model: nn.Module) -> nn.Module:
+    """The module itself or, if it has no ``forward``, its only child with weights."""
+    if has_forward(model):
         return model
     children = {name: child for name, child in model.named_children() if list(child.parameters())}
     if len(children) != 1:

@@ -33,9 +33,10 @@ class Evidence:
         is_upper_estimate: Whether the estimator is one whose ``log_det`` errs high, often by a
             factor of two, so that ``value`` errs low.
         fallbacks: The weights that K-FAC could not factor or keep whole, and what each got.
-        cross_validated: The log likelihood of the data if each example is left out with a tenth
-            of the others, by a Newton step in place of retraining. ``None`` unless asked for.
-        cross_validated_stderr: Its standard error from the random split into tenths.
+        cross_validated: An estimate of the log likelihood of ``n_data`` new examples, by which
+            ``compare`` ranks. ``None`` if it was not asked for, or cannot be had.
+        cross_validated_stderr: Its standard error.
+        cross_validation_failure: Why it cannot be had, and the way out.
     """
 
     value: float
@@ -59,6 +60,7 @@ class Evidence:
     fallbacks: dict[str, str] = field(default_factory=dict)
     cross_validated: float | None = None
     cross_validated_stderr: float | None = None
+    cross_validation_failure: str | None = None
 
     @property
     def complexity(self) -> float:

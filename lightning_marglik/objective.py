@@ -97,12 +97,13 @@ class Objective:
         if self.reader and isinstance(batch, Tape):
             terms = [self.checked(term) for term in self.reader.terms(self.model, batch)]
         else:
-            terms = [self.checked(term) for term in self._declared(batch.restored(self.model))]
+            terms = [self.checked(term) for term in self.declared_terms(batch.restored(self.model))]
         if batch.real is None:
             return terms
         return [t.first(batch.real) if len(t.output) == batch.examples else t for t in terms]
 
-    def _declared(self, batch: object) -> list[Term]:
+    def declared_terms(self, batch: object) -> list[Term]:
+        """As ``marglik_step`` or ``forward`` gives them, unchecked."""
         step = getattr(self.model, "marglik_step", None)
         result = step(batch) if step else output_and_target(self.model, batch)
         items = list(result) if isinstance(result, list | tuple) else [result]

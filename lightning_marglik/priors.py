@@ -164,3 +164,13 @@ def group_labels(parameters: Collection[str], grouping: Grouping) -> dict[str, s
     for label, patterns in grouping.items():
         labels = dict.fromkeys(matching(parameters, patterns), label) | labels
     return {name: labels.get(name, "other") for name in parameters}
+
+
+def looks_trained(weight: Tensor) -> bool:
+    """Whether a matrix's rows are more alike than independent random numbers make them."""
+    if weight.ndim < 2 or not weight.numel():
+        return False
+    corner = weight.detach().flatten(1)[:128, :512].float()
+    corner = corner - corner.mean()
+    by_chance = sum(corner.shape) / corner.numel() * corner.square().sum() ** 2
+    return bool((corner @ corner.T).square().sum() > (1.1 + 10 / corner.numel() ** 0.5) * by_chance)

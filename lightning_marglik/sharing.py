@@ -1,5 +1,6 @@
 """Divide a data set among the processes of a distributed run, if all have made the same call."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -13,6 +14,8 @@ from torch.utils.data import DistributedSampler
 
 from lightning_marglik.curvature import Sample
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.spool import Spool
 from lightning_marglik.watching.reservoir import Draw, without_padding
 
 _PATIENCE = timedelta(seconds=5)
@@ -27,9 +30,9 @@ def shared(own: Sample, model: nn.Module, loader: Any, request: str) -> Sample:
     data = [] if is_shard else [_mark(*batch.tree.tensors) for batch in own.batches]
     if is_shard:
         kept = (without_padding(b, Draw(0, i, loader)) for i, b in enumerate(own.batches))
-        batches = [batch for batch in kept if batch.real != 0]
+        batches: Sequence[Snapshot] = Spool(batch for batch in kept if batch.real != 0)
     else:
-        batches = list(own.batches[ranks.index :: ranks.size])
+        batches = own.batches[ranks.index :: ranks.size]
     mark = request, own.n_data, _mark(*model.parameters()), data, bool(batches)
     is_same = all(other == mark for other in ranks.gather(mark))
     return replace(own, batches=batches, ranks=ranks) if is_same and batches else own

@@ -22,12 +22,14 @@ class Snapshot:
         examples: The first dimension of its tensors, if they agree on it.
         on_host: For each tensor, whether the model takes it on the CPU, as it does lengths.
         real: If its last examples only even out the ranks, how many come before them.
+        keeps_graph: Whether outputs can be differentiated in the tensors that it was made of.
     """
 
     tree: Tree
     examples: int | None
     on_host: Sequence[bool]
     real: int | None = None
+    keeps_graph: bool = False
 
     @classmethod
     def of(cls, batch: Any, *, copy: bool = True, waits: bool = False) -> "Snapshot":
@@ -69,7 +71,7 @@ class Snapshot:
         def copy(tensor: Tensor) -> Tensor:
             device = torch.device("cpu") if next(on_host) else weight.device
             dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
-            return tensor.detach().to(device, dtype, copy=True)
+            return (tensor if self.keeps_graph else tensor.detach()).to(device, dtype, copy=True)
 
         return self.tree.map(copy).build()
 

@@ -1,6 +1,7 @@
-"""The cross-validated log likelihood, against retraining and against dense Newton steps."""
+"""The cross-validated log likelihood, against new data and against dense kernels."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,19 +11,21 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.distributions import Normal
 
-from lightning_marglik import Term, compare, cross_validation, log_evidence
+from lightning_marglik import Term, compare, log_evidence
+from lightning_marglik.cross_validation import forgetting, kernels, refit
+from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.devices import normal_like
 from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import KFAC, Diagonal
 from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import looks_trained
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from tests import dense
-from tests.modules import Plain, loader, mlp, tuned
+from tests.modules import Plain, loader, mlp, tuned, weights
 from tests.networks import Net, build
-
-
-def folds(n):
-    """Which examples each fold holds, under seed 0."""
-    split = next(cross_validation.splits(torch.arange(n), 0))
-    return [split == fold for fold in range(cross_validation.FOLDS)]
 
 
 def cross_validated(model, x, y, size=16, **options):
@@ -30,89 +33,124 @@ def cross_validated(model, x, y, size=16, **options):
     return log_evidence(model, dense.in_batches(x, y, size), cross_validate=True, **options)
 
 
-def ridge(x, y, penalty):
-    return torch.linalg.solve(x.T @ x + penalty * torch.eye(x.shape[1]), x.T @ y)
-
-
 def fitted_line(n, features=4):
     x = torch.randn(n, features)
     y = x[:, :2] + 0.5 * torch.randn(n, 2)
     model = nn.Linear(features, 2, bias=False)
-    model.weight.data = ridge(x, y, 3.0 * 0.5**2).T
+    model.weight.data = torch.linalg.solve(x.T @ x + 0.75 * torch.eye(features), x.T @ y).T
     return model, x, y, {"likelihood": Gaussian(0.5), "prior_precision": 3.0}
 
 
-@pytest.mark.parametrize("n", [7, 40], ids=["fewer examples than folds", "more"])
-@pytest.mark.parametrize("memory", [2**30, 12_000], ids=["folds together", "one by one"])
-def test_it_equals_retraining_a_linear_regression(n, memory, float64):
-    model, x, y, options = fitted_line(n)
-    expected = sum(
-        Normal(x[out] @ ridge(x[~out], y[~out], 3.0 * 0.5**2), 0.5).log_prob(y[out]).sum()
-        for out in folds(n)
-    )
-    found = cross_validated(model, x, y, estimator=Diagonal(max_memory=memory), **options)
-    assert found.cross_validated == approx(expected.item(), rel=1e-6)
+@pytest.mark.parametrize("rows", [4096, 0], ids=["by a matrix", "by products"])
+def test_a_linear_regression_has_its_expected_gap(rows, monkeypatch):
+    """New data fit worse than the training data by a nat for each weight, or a little more."""
+    monkeypatch.setattr(refit, "_MOST_ROWS", rows)
+    problems = [fitted_line(400, features=20) for _ in range(3 if rows else 12)]
+    found = [cross_validated(*problem, 400, **options) for *problem, options in problems]
+    gaps = torch.tensor([each.log_likelihood - each.cross_validated for each in found])
+    assert gaps.mean() == approx(40, rel=0.25)
 
 
 @pytest.mark.parametrize("name", ["mlp", "batch norm", "transformer", "lstm", "routed"])
-def test_it_takes_the_dense_newton_step(name, float64, monkeypatch):
+def test_the_kernel_is_the_dense_one(name, float64):
     model, x, y = build(name, 30)
-    output, jacobian = model.eval()(x).detach(), dense.jacobian(model, x).unflatten(0, (30, -1))
-    slopes = output.softmax(1) - F.one_hot(y, 3)
-    for out in folds(30):
-        curvature = dense.ggn(model, x[~out], y[~out]) + 2 * torch.eye(jacobian.shape[2])
-        gradient = torch.einsum("ncp,nc->p", jacobian[out], slopes[out])
-        output[out] += jacobian[out] @ torch.linalg.solve(curvature, gradient)
-    expected = -dense.summed_cross_entropy(output, y).item()
+    mixture = normal_like((3,), x.double(), seed=5)
+    jacobian = dense.jacobian(model.eval(), x)
+    rows = (mixture - mixture.mean()) @ jacobian.unflatten(0, (30, 3))
+    rows, slopes = rows - rows.mean(0), torch.randn(2, 90)
+    matrix = rows @ rows.T / rows.square().sum(1).mean() + kernels._INTERCEPT
+    objective = Objective(model, "categorical")
+    sample = Sample([*map(Snapshot.around, dense.in_batches(x, y, 8))], Ranks(objective.device))
+    with guarded(objective, objective.floating, sample.ranks) as own:
+        curvature = Curvature(objective, own, sample)
+        found = kernels.by_matrix([(curvature, 5)]), kernels.by_products(curvature, 0)
+        torch.testing.assert_close(found[0](slopes), (matrix @ slopes.view(2, 30, 3)).flatten(1))
+        torch.testing.assert_close(found[1](slopes), slopes @ jacobian @ jacobian.T)
 
-    assert cross_validated(model, x, y, prior_precision=2).cross_validated == approx(
-        expected, rel=0.03
-    )
-    monkeypatch.setattr(cross_validation, "_LEAST_GAIN", 1e-14)
-    assert cross_validated(model, x, y, prior_precision=2).cross_validated == approx(expected)
 
-
-def test_its_error_is_the_spread_over_splits():
+def test_its_error_is_the_spread_over_seeds():
     model, x, y, options = fitted_line(100, features=20)
-    runs = [cross_validated(model, x, y, 100, seed=seed, **options) for seed in range(40)]
+    runs = [cross_validated(model, x, y, 100, seed=9 * seed, **options) for seed in range(20)]
     spread = torch.tensor([run.cross_validated for run in runs]).std().item()
     reported = torch.tensor([run.cross_validated_stderr for run in runs]).square().mean().sqrt()
-    assert 0.6 < reported / spread < 1.5
+    assert 0.6 < reported / spread < 1.6
 
 
-def test_it_sees_through_a_network_that_memorised_noise():
-    x, y = torch.randn(60, 4), torch.randint(3, (60,))
-    memoriser = nn.Sequential(nn.Linear(4, 100), nn.ReLU(), nn.Linear(100, 3))
-    humble = copy.deepcopy(memoriser)
-    evidences = {}
-    for name, model, precision in (("memoriser", memoriser, 0.01), ("humble", humble, 30.0)):
-        optimizer = torch.optim.Adam(model.parameters(), 0.03, weight_decay=precision / 60)
-        for _ in range(300):
-            optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
-        evidences[name] = cross_validated(model, x, y, 60, prior_precision=precision)
-    assert evidences["memoriser"].log_likelihood > evidences["humble"].log_likelihood
-    assert compare(evidences).names == ["humble", "memoriser"]
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_it_follows_new_data_along_a_run_that_never_converges(norm):
+    x = torch.randn(2150, 10)
+    y = (2 * x[:, :3] + torch.randn(2150, 3)).argmax(1)
+    model = nn.Sequential(nn.Linear(10, 100), norm(100), nn.ReLU(), nn.Linear(100, 3))
+    optimizer, evidences, losses = torch.optim.Adam(model.parameters(), 0.01), {}, {}
+    for step in range(1, 301):
+        optimizer.zero_grad()
+        F.cross_entropy(model.train()(x[:150]), y[:150]).backward()
+        optimizer.step()
+        if step in (2, 15, 300):
+            before = weights(model), copy.deepcopy([*model.buffers()])
+            evidences[step] = cross_validated(model, x[:150], y[:150], 150, prior_precision=1e-3)
+            torch.testing.assert_close((weights(model), [*model.buffers()]), before, rtol=0, atol=0)
+            losses[step] = F.cross_entropy(model.eval()(x[150:]), y[150:]).item()
+    assert compare(evidences).names == sorted(losses, key=losses.get)
+    assert {k: -e.cross_validated / 150 for k, e in evidences.items()} == approx(losses, rel=0.35)
 
 
 @pytest.mark.trains
-def test_the_tuner_cross_validates_unless_it_is_given_an_estimator():
+def test_the_tuner_cross_validates_unless_it_is_told_not_to():
     module = Plain()
     callback = tuned(module)
-    default, quick = (callback.evidence(module, loader(), estimator=e) for e in (None, KFAC()))
-    asked = callback.evidence(module, loader(), estimator=KFAC(), cross_validate=True)
+    default = callback.evidence(module, loader())
+    other = callback.evidence(module, loader(), estimator=KFAC(), subset="last_layer")
+    quick = callback.evidence(module, loader(), cross_validate=False)
     assert quick.cross_validated is None
-    assert asked.cross_validated == approx(default.cross_validated)
+    assert other.cross_validated == approx(default.cross_validated)
     assert default.cross_validated < default.log_likelihood
-    assert "cross_validated" not in callback.history[-1]
+    assert not [key for key in callback.history[-1] if "cross" in key]
 
     ranking = compare({"a": default})
     assert ranking.scores["a"] == (default.cross_validated, default.cross_validated_stderr)
     assert f"{default.cross_validated:.1f} ±" in str(ranking)
-    assert compare({"asked": asked, "quick": quick}).by == "information"
+    assert compare({"default": default, "quick": quick}).by == "information"
     with pytest.raises(SetupError, match=r"\['quick'\] with `cross_validate=True`"):
-        compare({"asked": asked, "quick": quick}, by="cross_validation")
+        compare({"default": default, "quick": quick}, by="cross_validation")
+
+
+def pretrained():
+    net = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3))
+    net[1].weight.data = torch.randn(64, 8) @ torch.randn(8, 64) / 30
+    return Plain(net)
+
+
+@pytest.mark.trains
+def test_a_pretrained_network_gets_no_order_without_its_start():
+    module = pretrained()
+    start = copy.deepcopy(module)
+    callback = tuned(module, estimator=KFAC())
+    unknown = callback.evidence(module, loader())
+    ranking = compare({"b": replace(unknown, log_likelihood=-1e3), "a": unknown})
+    assert (ranking.by, ranking.ranks) == (None, {"b": 1, "a": 1})
+    assert "No order" in str(ranking)
+    with pytest.raises(SetupError, match="Pass `initial=`"):
+        _ = ranking.names
+    assert compare(ranking.evidences, by="information").names == ["a", "b"]
+    given = [callback.evidence(module, loader(), initial=x) for x in (start, start.state_dict())]
+    assert given[0].cross_validated == given[1].cross_validated < unknown.log_likelihood
+    with pytest.raises(SetupError, match="lacks"):
+        callback.evidence(module, loader(), initial=start.net)
+    remembering = tuned(start, estimator=KFAC(), prior_mean="initial")
+    assert remembering.evidence(start, loader()).cross_validated
+
+
+def test_without_a_tuner_only_a_large_network_is_suspected(monkeypatch):
+    assert log_evidence(pretrained(), loader()).cross_validated
+    monkeypatch.setattr(forgetting, "_MAY_BE_PRETRAINED", 1000)
+    assert "pretrained" in log_evidence(pretrained(), loader()).cross_validation_failure
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (3, 2), (16, 1, 3, 3), (10, 700), (900, 20), (300, 300)])
+def test_no_usual_initialisation_looks_trained(shape):
+    fills = nn.init.kaiming_normal_, nn.init.uniform_, nn.init.orthogonal_, nn.init.zeros_
+    assert not any(looks_trained(fill(torch.empty(shape))) for fill in fills for _ in range(20))
 
 
 class Repeated(nn.Module):
@@ -131,12 +169,12 @@ class Repeated(nn.Module):
 
 
 def test_flattened_tokens_stay_with_their_example(float64):
-    _, x, y = build("mlp", 20)
+    _, x, y = build("mlp", 6)
     whole, flat = (cross_validated(Repeated(flatten), x, y, 1) for flatten in (False, True))
     assert flat.cross_validated == approx(whole.cross_validated)
     assert flat.cross_validated_stderr == approx(whole.cross_validated_stderr)
     with pytest.raises(SetupError, match="smaller batches"):
-        cross_validated(Repeated(True), x, y, 10)
+        cross_validated(Repeated(True), x, y, 3)
 
 
 def test_a_term_that_the_weights_do_not_move_counts_with_its_fit(float64):
@@ -159,14 +197,13 @@ def test_past_the_memory_limit_it_is_refused():
         cross_validated(*build("mlp"), estimator=Diagonal(max_memory=100))
 
 
-@pytest.mark.trains
-def test_without_a_second_derivative_it_is_left_out_or_refused():
+def test_only_outputs_with_positions_need_a_second_derivative():
     class Once(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: 2 * x)
         backward = staticmethod(once_differentiable(lambda ctx, slope: 2 * slope))
 
-    module = Plain(Net(lambda m, x: m.rest(Once.apply(m.a(x))), a=nn.Linear(4, 4), rest=mlp()))
-    callback = tuned(module)
-    assert callback.evidence(module, loader()).cross_validated is None
-    with pytest.raises(SetupError, match="second derivative"):
-        callback.evidence(module, loader(), cross_validate=True)
+    model = Repeated(flatten=False)
+    model.net = Net(lambda m, x: m.rest(Once.apply(m.a(x))), a=nn.Linear(4, 4), rest=mlp())
+    assert log_evidence(model.net, loader(), likelihood="categorical").cross_validated
+    failure = log_evidence(model, loader(), likelihood="categorical").cross_validation_failure
+    assert "second derivative" in failure

@@ -23,6 +23,7 @@ LAYERS = [
         "reading",
         "batches",
         "snapshots",
+        "spool",
         "trees",
         "devices",
         "likelihoods",

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik import MarginalLikelihoodTuner, Posterior, log_evidence
-from lightning_marglik.errors import SetupError
+from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import KFAC, SLQ, Diagonal, Exact
 from lightning_marglik.likelihoods import Gaussian
 from tests import dense
@@ -36,8 +36,10 @@ def test_a_linear_model_has_the_closed_form(estimator, examples, float64):
     design, at = F.pad(x, (0, 1), value=1), F.pad(new, (0, 1), value=1)
     covariance = (design.T @ design / 0.25 + torch.tensor([2, 2, 2, 2, 7.0]).diag()).inverse()
 
-    predictive = callback.posterior(module, data, estimator=estimator).predict(new)
+    posterior = callback.posterior(module, data, estimator=estimator)
+    predictive, joint = posterior.predict(new), posterior.outputs(new, joint=True)
 
+    torch.testing.assert_close(joint.covariance_matrix, at @ covariance @ at.T)
     torch.testing.assert_close(predictive.mean, module(new))
     torch.testing.assert_close(predictive.variance[:, 0], (at @ covariance @ at.T).diag() + 0.25)
 
@@ -52,10 +54,12 @@ def test_every_network_has_the_dense_variance(name, kind, float64):
     curvature = seen.T @ seen / 0.25
     curvature = curvature if kind is Exact else curvature.diag().diag()
     covariance = (curvature + 2 * torch.eye(len(curvature))).inverse()
-    predictive = callback.posterior(module, data, estimator=kind()).predict(x[6:])
-    torch.testing.assert_close(
-        predictive.variance.flatten(), (new @ covariance @ new.T).diag() + 0.25
+    posterior, expected = (
+        callback.posterior(module, data, estimator=kind()),
+        new @ covariance @ new.T,
     )
+    torch.testing.assert_close(posterior.predict(x[6:]).variance.flatten(), expected.diag() + 0.25)
+    torch.testing.assert_close(posterior.outputs(x[6:], joint=True).covariance_matrix, expected)
 
 
 @pytest.mark.trains
@@ -70,10 +74,12 @@ def test_every_network_has_the_dense_variance(name, kind, float64):
 def test_kronecker_variance_is_exact_for_one_layer(layer, x, float64):
     net, x = layer(), x()
     callback, module, data = untrained(net, x, torch.randn_like(net(x)).detach())
-    ours, exact = (
-        callback.posterior(module, data, estimator=e).predict(x) for e in (KFAC(), Exact())
-    )
-    torch.testing.assert_close(ours.variance, exact.variance)
+    posteriors = [callback.posterior(module, data, estimator=e) for e in (KFAC(), Exact())]
+    torch.testing.assert_close(*(each.predict(x).variance for each in posteriors))
+    for joint in False, True:
+        torch.testing.assert_close(
+            *(p.outputs(x, joint=joint).covariance_matrix for p in posteriors)
+        )
 
 
 @pytest.mark.trains
@@ -90,7 +96,7 @@ def test_last_layer_is_a_linear_model_on_the_features(float64):
 
 @pytest.mark.trains
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
-def test_class_probabilities_are_close_to_sampling_the_weights(likelihood, float64):
+def test_the_laplace_integral_is_that_of_sampling_the_weights(likelihood, float64):
     (x, y), net = blobs().tensors, nn.Linear(4, 3)
     x, loss, nll = x.double(), F.cross_entropy, dense.summed_cross_entropy
     if likelihood == "bernoulli":
@@ -105,10 +111,12 @@ def test_class_probabilities_are_close_to_sampling_the_weights(likelihood, float
     )
     link = torch.sigmoid if likelihood == "bernoulli" else partial(torch.softmax, dim=-1)
 
-    probabilities = callback.posterior(module, data).predict(new).probs
+    probabilities = (
+        callback.posterior(module, data).predict(new, method="laplace", samples=9000).probs
+    )
 
     error = (probabilities - link(logits).mean(0)).abs().mean()
-    assert error < (link(net(new)) - link(logits).mean(0)).abs().mean() / 3
+    assert error < (link(net(new)) - link(logits).mean(0)).abs().mean() / 10
 
 
 @pytest.mark.trains
@@ -174,5 +182,9 @@ def test_what_cannot_be_done_is_named():
     callback = tuned(module)
     with pytest.raises(SetupError, match="no covariance"):
         callback.posterior(module, loader(), estimator=SLQ())
+    with pytest.raises(SetupError, match="relative"):
+        callback.posterior(module, loader()).predict(torch.ones(1, 4), method="probit")
+    with pytest.raises(TooLargeError, match="fewer examples"):
+        callback.posterior(module, loader()).outputs(torch.ones(9000, 4), joint=True)
     with pytest.raises(SetupError, match="not the model"):
         callback.evidence(mlp(), loader())

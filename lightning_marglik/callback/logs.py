@@ -50,11 +50,16 @@ def summary(
 
 
 @contextmanager
-def progress(trainer: Trainer) -> Iterator[Callable[[], object]]:
-    """A function to call after each pass. It shows a bar once they have taken a while."""
-    bar = trainer.progress_bar_callback
-    quiet = not (bar and trainer.is_global_zero and getattr(bar, "is_enabled", True))
-    with tqdm(desc="Evidence", unit=" passes", delay=2, leave=False, disable=quiet) as shown:
+def progress(trainer: Trainer | None) -> Iterator[Callable[[], object]]:
+    """A function to call after each batch. It shows a bar once they have taken a while.
+
+    A model that has a Trainer follows that one's choice of whether to show bars.
+    """
+    quiet = False
+    if trainer:
+        bar = trainer.progress_bar_callback
+        quiet = not (bar and trainer.is_global_zero and getattr(bar, "is_enabled", True))
+    with tqdm(desc="Evidence", unit=" batches", delay=2, leave=False, disable=quiet) as shown:
         yield shown.update
 
 
@@ -89,8 +94,8 @@ def record(
     evidence: Evidence, values: Mapping[str, Tensor], epoch: int, step: int
 ) -> dict[str, Any]:
     """One entry of the history, in plain values that a checkpoint can hold."""
-    left_out = ("gradient", "cross_validated", "cross_validated_stderr")
-    fields = {name: value for name, value in vars(evidence).items() if name not in left_out}
+    left_out = ("gradient", "cross_valid")
+    fields = {name: x for name, x in vars(evidence).items() if not name.startswith(left_out)}
     return {
         "epoch": epoch,
         "step": step,

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lightning_marglik.augmentation import amounts_among
 from lightning_marglik.callback import logs, trainers
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.evidence import Evidence
@@ -84,6 +85,7 @@ class Parts(NamedTuple):
         sample = trainers.sample(trainer, settings, batches)
         trainable = trained(objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
-            sample = replace(sample, memory=self.state.estimator_memory, tick=tick)
+            amounts = amounts_among(objective.hyperparameters, objective.model)
+            sample = replace(sample, memory=self.state.estimator_memory, tick=tick, amounts=amounts)
             with self.laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature

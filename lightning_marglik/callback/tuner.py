@@ -25,9 +25,9 @@ from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
-from lightning_marglik.posterior.predictive import copy_of
+from lightning_marglik.posterior.fitting import fitted
 from lightning_marglik.priors import Patterns
-from lightning_marglik.trained import Tuned, assess, at_tuned_values
+from lightning_marglik.trained import Initial, Trained, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
 from lightning_marglik.tuning.relevance import by_layer
 from lightning_marglik.tuning.report import Report, report_on
@@ -205,21 +205,22 @@ class MarginalLikelihoodTuner(Callback):
         estimator: LogDetEstimator | None = None,
         subset: Patterns | None = None,
         cross_validate: bool | None = None,
+        initial: Initial | None = None,
     ) -> Evidence:
         """An accurate estimate over all the training data, at the tuned values, with its error.
 
         Args:
             model: The module that was tuned, with the weights to judge.
-            loader: The training data. It is read once, and held in memory.
+            loader: The training data. It is read once. Beyond 64 MiB it waits in a temporary file.
             estimator: By default ``Exact`` if that is cheap, and ``SLQ`` if not.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
             cross_validate: Whether to find ``Evidence.cross_validated``, by which ``compare``
-                ranks best. It costs about 300 epochs. By default only with the default
-                estimator, and only where it can be done.
+                ranks. By default wherever it can be done.
+            initial: For that, a pretrained module or its ``state_dict`` as it was before the fit.
         """
-        with self._tuned(model, loader, subset, f"evidence {estimator} {cross_validate}") as tuned:
-            laplace, curvature = tuned.laplace, tuned.curvature
-            return assess(laplace, curvature, tuned.prior, estimator, cross_validate, tuned.whole)
+        with self._trained(model, loader, subset, f"evidence {estimator} {cross_validate}") as task:
+            evidence = task.evidence(estimator)
+            return task.cross_validated(evidence, estimator, cross_validate, initial)
 
     @torch.inference_mode(False)
     def posterior(
@@ -234,16 +235,13 @@ class MarginalLikelihoodTuner(Callback):
 
         Args:
             model: The module that was tuned. The posterior keeps a copy.
-            loader: The training data. It is read once, and held in memory.
+            loader: The training data. It is read once. Beyond 64 MiB it waits in a temporary file.
             estimator: ``Exact``, ``KFAC`` or ``Diagonal``. By default ``Exact`` up to a matrix
                 of side 4,000, and ``KFAC`` beyond.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
-        frozen = copy_of(model)
-        with self._tuned(model, loader, subset, f"posterior {estimator}") as tuned:
-            frozen.to(tuned.curvature.ranks.device)
-            precision = tuned.prior.precision
-            return Posterior.fit(tuned.curvature, precision, estimator, frozen, tuned.route())
+        with self._trained(model, loader, subset, f"posterior {estimator}") as task:
+            return fitted(task, estimator)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -380,16 +378,13 @@ class MarginalLikelihoodTuner(Callback):
             self._device = message["device"]
 
     @contextmanager
-    def _tuned(
+    def _trained(
         self, model: nn.Module, loader: Iterable[Any], subset: Patterns | None, request: str
-    ) -> Iterator[Tuned]:
-        """The model's curvature at the tuned values, on the device that trained."""
+    ) -> Iterator[Trained]:
+        """The model at the tuned values, on the device that trained."""
         saved = self.state_dict()
-        with (
-            moved(model, self._device),
-            at_tuned_values(model, loader, self.settings, saved, subset, request) as tuned,
-        ):
-            yield tuned
+        with moved(model, self._device), logs.progress(getattr(model, "_trainer", None)) as tick:
+            yield at_tuned_values(model, loader, self.settings, saved, subset, request, tick)
 
     def _start(self, trainer: Any) -> None:
         """Make the parts, as soon as the first step has shown what they need."""

@@ -43,7 +43,7 @@ class Root:
         self.scale = scale
         self.weights = weights
         self.shape = (len(term.output), term.output[0].numel() if kind in PER_OUTPUT else 1)
-        self.root = _output_root(term, scale, kind, signs)
+        self.root = output_root(term, scale, kind, signs)
         self._recorded_pull: tuple[Tensor, Sequence[Tensor]] | None = None
 
     def directions(self) -> Iterator[Tensor]:
@@ -135,7 +135,8 @@ class Linearization(Root):
             yield Column(self.term.output, direction, self.weights, sites, visitors)
 
 
-def _output_root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
+def output_root(term: Term, scale: float, kind: str, signs: Tensor | None) -> LinearMap:
+    """``R``, whose square is this ``kind`` of curvature in the term's outputs."""
     output = term.output
     target = term.target
     likelihood = term.likelihood

@@ -1,7 +1,7 @@
 """Run the model on a sample's batches, as few times as flat memory allows."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature.autograd.graph import Graph, storages, version_of
+from lightning_marglik.curvature.growth import growth, without_growth
 from lightning_marglik.curvature.survey import Survey, Surveyor
 from lightning_marglik.devices import seed_streams
 from lightning_marglik.objective import Objective
@@ -31,6 +32,7 @@ class Sample:
         seed: For everything random in an estimate. The same on every rank.
         memory: What the estimator left in ``LogDet.memory`` at the run's previous update.
         tick: Called after each batch of each pass, to show progress.
+        amounts: The hyperparameters whose gradients leave out their effect on the outputs' size.
     """
 
     batches: Sequence[Snapshot]
@@ -39,6 +41,7 @@ class Sample:
     seed: int = 0
     memory: Mapping[str, Any] = field(default_factory=dict)
     tick: Callable[[], object] = field(default=lambda: None)
+    amounts: Collection[str] = ()
 
     def run(self, objective: Objective, index: int) -> list[Term]:
         """Run the model on one batch. It gives the same outputs every time."""
@@ -62,6 +65,7 @@ class Passes:
         self._kept: dict[int, tuple[list[Term], dict[Tensor, int]]] = {}
         self._latest: dict[int, list[Term]] = {}
         self._survey: Survey | None = None
+        self._growth: dict[int, list[dict[str, Tensor]]] = {}
         self._riders: list[tuple[Callable[[list[Term]], Any], list[Any]]] = []
 
     def __iter__(self) -> Iterator[list[Term]]:
@@ -118,12 +122,20 @@ class Passes:
         elif terms := terms or self._latest.get(index, []):
             return terms
         self._latest.clear()
-        self._latest[index] = terms = self._sample.run(self._objective, index)
+        self._latest[index] = terms = self._run(index)
         if index == len(self.surveyor):
             self.surveyor.add(terms, self._sample.batches[index].counted)
             if self._room > 0:
                 self._keep(index, terms)
         return terms
+
+    def _run(self, index: int) -> list[Term]:
+        terms = self._sample.run(self._objective, index)
+        values = {name: self._objective.values[name] for name in self._sample.amounts}
+        if index not in self._growth:
+            self._growth[index] = [growth(term, values) for term in terms]
+        pairs = zip(terms, self._growth[index], strict=False)
+        return [without_growth(term, values, slopes) for term, slopes in pairs] if values else terms
 
     def _keep(self, index: int, terms: list[Term]) -> None:
         saved = Graph(term.output for term in terms).saved_tensors()

@@ -82,6 +82,11 @@ class Curvature:
         """Linearise each term on each of this rank's batches. Every pass gives the same."""
         return self._each(self._linearization, kind, first_only=False)
 
+    def leading(self, kind: str) -> Iterator[Linearization]:
+        """Linearise each batch's first term alone, unscaled."""
+        firsts = (terms[0] for terms in self.passes if is_live(terms[0]))
+        return (self._linearization(0, term, 1.0, self.weights, kind, None) for term in firsts)
+
     def roots(self, kind: str, *, first_only: bool = False) -> Iterator[Root]:
         """The same as :meth:`batches` or :meth:`first_batch`, but quicker, for products alone."""
         return self._each(lambda _, *arguments: Root(*arguments), kind, first_only)

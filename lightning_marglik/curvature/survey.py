@@ -1,6 +1,6 @@
 """What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from lightning_marglik.hyperparameters import declared
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.parts import FoundTerm
+from lightning_marglik.spool import Spool
 from lightning_marglik.term import Term, joined
 
 
@@ -42,7 +43,7 @@ class Survey:
     loss_factor: float
     used: list[str]
     inner: set[str]
-    terms: list[list[Term]]
+    terms: Sequence[list[Term]]
 
     @property
     def rank(self) -> float:
@@ -66,7 +67,7 @@ class Surveyor:
         self.inner: set[str] = set()
         self._sums: list[Tensor] = []
         self._sizes: list[tuple[int, int]] = []
-        self._kept: list[list[Term]] = []
+        self._kept: Spool[list[Term]] = Spool()
 
     def __len__(self) -> int:
         return len(self._sums)
@@ -117,7 +118,7 @@ class Surveyor:
             loss_factor=factors[0].item() / len(sums),
             used=[name for name in self._weights if any(name in rank for rank in used)],
             inner=set().union(*inner),
-            terms=_joined(self._kept),
+            terms=_joined(self._kept) if self._kept.is_in_memory else self._kept,
         )
 
 
@@ -135,7 +136,7 @@ def _tensors(term: Term) -> list[Tensor]:
     return [part for part in (term.output, term.target, term.weight) if isinstance(part, Tensor)]
 
 
-def _joined(batches: list[list[Term]]) -> list[list[Term]]:
+def _joined(batches: Sequence[list[Term]]) -> list[list[Term]]:
     """Fewer, larger batches, so that a hyper-step is a few tensor operations."""
     alike: dict[Hashable, list[list[Term]]] = {}
     for terms in batches:

@@ -4,6 +4,8 @@ A covariance is a list of independent blocks. Each block is a dict of tensors an
 it can be saved weights-only, and its ``"form"`` says how to read it.
 """
 
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature import Column, Curvature, Linearization
-from lightning_marglik.curvature.autograd.rules import Lookup
+from lightning_marglik.curvature.autograd.rules import Lookup, Product
+from lightning_marglik.devices import chunk, widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
 from lightning_marglik.estimators.factors import rescaled
@@ -21,6 +24,10 @@ from lightning_marglik.priors import Precision
 from lightning_marglik.trees import map_tensors
 
 Block = dict[str, Any]
+Pairs = Iterator[tuple[Tensor, Tensor]]
+"""Two ``(examples, directions, numbers)`` at a time, whose inner products sum to a covariance."""
+
+_PART = 2**21
 
 
 def covariance(
@@ -40,10 +47,25 @@ def covariance(
     )
 
 
-def variance(blocks: list[Block], batch: Linearization, column: Column) -> Tensor:
-    """``gᵀ Σ g`` for each example's gradient ``g`` in ``column``."""
-    parts = [_READERS[block["form"]](block, batch, column) for block in blocks]
-    return torch.stack([part.to(column.cotangent) for part in parts]).sum(0).clamp(min=0)
+def between(blocks: list[Block], batch: Linearization, directions: list[Tensor], of: str) -> Tensor:
+    """The covariances of each example's outputs along ``directions``, at a backward pass for each.
+
+    They are ``of`` each ``"direction"`` alone, within each ``"example"``, or between ``"all"``.
+    """
+    output = batch.term.output
+    columns = [Column(output, each, batch.weights, batch.sites) for each in directions]
+    products = (
+        _PRODUCTS[of](left, right).to(widest_float(output.device))
+        for block in blocks
+        for left, right in _READERS[block["form"]](block, batch, columns, of == "all")
+    )
+    return reduce(torch.add, products).to(output)
+
+
+def widest_row(blocks: list[Block]) -> int:
+    """The most numbers that :func:`between` holds for one example and direction."""
+    keys = {"dense": "matrix", "diagonal": "variances", "low rank": "prior"}
+    return max((len(b[keys[b["form"]]]) for b in blocks if b["form"] in keys), default=1)
 
 
 def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Block:
@@ -112,46 +134,71 @@ def _whitened(factor: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | N
     return values.clamp(min=0), basis if scales is None else scales.sqrt()[:, None] * basis, 1
 
 
-def _read_dense(block: Block, batch: Linearization, column: Column) -> Tensor:
-    gradients = column.joined(block["names"]).to(block["matrix"])
-    return (gradients @ block["matrix"] * gradients).sum(1)
+def _gradients(block: Block, columns: list[Column]) -> Tensor:
+    return torch.stack([column.joined(block["names"]) for column in columns], 1)
 
 
-def _read_diagonal(block: Block, batch: Linearization, column: Column) -> Tensor:
-    return column.joined(block["names"]).square() @ block["variances"]
+def _read_dense(block: Block, batch: Linearization, columns: list[Column], _: bool) -> Pairs:
+    gradients = _gradients(block, columns).to(block["matrix"])
+    yield gradients @ block["matrix"], gradients
 
 
-def _read_low_rank(block: Block, batch: Linearization, column: Column) -> Tensor:
-    gradients = column.joined(block["names"]).to(block["prior"])
-    return gradients.square() @ block["prior"] - (gradients @ block["explained"].T).square().sum(1)
+def _read_diagonal(block: Block, batch: Linearization, columns: list[Column], _: bool) -> Pairs:
+    gradients = _gradients(block, columns)
+    yield gradients * block["variances"].to(gradients), gradients
 
 
-def _read_kronecker(block: Block, batch: Linearization, column: Column) -> Tensor:
-    name = block["name"]
-    variances = block["variances"]
+def _read_low_rank(block: Block, batch: Linearization, columns: list[Column], _: bool) -> Pairs:
+    gradients = _gradients(block, columns).to(block["prior"])
+    explained = gradients @ block["explained"].T
+    yield gradients * block["prior"], gradients
+    yield -explained, explained
+
+
+def _read_kronecker(
+    block: Block, batch: Linearization, columns: list[Column], is_joint: bool
+) -> Pairs:
+    name, variances = block["name"], block["variances"]
     if name not in batch.sites:
-        return variances.new_zeros(batch.shape[0])
+        yield (variances.new_zeros(batch.shape[0], len(columns), 1),) * 2
+        return
     sites = factored_sites(batch, name)
-    if isinstance(sites[0].rule, Lookup):
-        tables = column.gradients(name).reshape(batch.shape[0], -1, 1, variances.shape[1])
-        return (_rotate(tables, block["output_basis"])[:, :, 0].square() * variances[0].T).sum(
-            (1, 2)
+    deltas = [
+        torch.cat(
+            [each.delta(s).flatten(1, -3 if isinstance(s.rule, Product) else -2) for s in sites], 1
         )
-    outputs = torch.cat([column.delta(site).flatten(1, 2) for site in sites], 1)
-    inputs = torch.cat([site.inputs().flatten(1, 2) for site in sites], 1)
-    if block["bias_input"] is not None:
-        inputs = F.pad(inputs, (0, 1), value=block["bias_input"])
-    outputs = _rotate(outputs, block["output_basis"])
-    inputs = _rotate(inputs, block["input_basis"])
-    if inputs.shape[1] == 1:
-        return torch.einsum("btgo,goi,btgi->b", outputs.square(), variances, inputs.square())
-    return (torch.einsum("btgo,btgi->bgoi", outputs, inputs).square() * variances).sum((1, 2, 3))
+        for each in columns
+    ]
+    if isinstance(sites[0].rule, Lookup):
+        tokens = torch.cat([site.inputs().flatten(1) for site in sites], 1)
+        used, places = tokens.unique(return_inverse=True)
+        inputs = F.one_hot(places, len(used))[:, :, None].to(variances)
+        deltas, variances = [delta[:, :, None] for delta in deltas], variances[..., used]
+    else:
+        inputs = torch.cat([site.inputs().flatten(1, 2) for site in sites], 1)
+        if block["bias_input"] is not None:
+            inputs = F.pad(inputs, (0, 1), value=block["bias_input"])
+        inputs = _rotate(inputs, block["input_basis"])
+    outputs = _rotate(torch.stack(deltas, 1), block["output_basis"])
+    if inputs.shape[1] == 1 and not is_joint:
+        each = torch.einsum("goi,btgi->btgo", variances, inputs.square())
+        yield (outputs * each[:, None]).flatten(2), outputs.flatten(2)
+        return
+    at_once = max(1, chunk(_PART, inputs.device) // (len(columns) * inputs[:, 0].numel()))
+    for some, own in zip(outputs.split(at_once, -1), variances.split(at_once, 1), strict=True):
+        gradients = torch.einsum("bctgo,btgi->bcgoi", some, inputs)
+        yield (gradients * own).flatten(2), gradients.flatten(2)
 
 
 def _rotate(rows: Tensor, basis: Tensor | None) -> Tensor:
-    return rows if basis is None else torch.einsum("btgi,gij->btgj", rows, basis)
+    return rows if basis is None else torch.einsum("...gi,gij->...gj", rows, basis)
 
 
+_PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "direction": torch.linalg.vecdot,
+    "example": lambda left, right: left @ right.mT,
+    "all": lambda left, right: left.flatten(0, 1) @ right.flatten(0, 1).T,
+}
 _READERS = {
     "dense": _read_dense,
     "diagonal": _read_diagonal,

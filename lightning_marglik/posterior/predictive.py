@@ -3,36 +3,41 @@
 import copy
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor, distributions, nn
 
-from lightning_marglik.batches import logits_of, network_of
-from lightning_marglik.curvature import Column, Curvature, Linearization
+from lightning_marglik.curvature import Linearization
 from lightning_marglik.curvature.autograd.sites import SiteFinder
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.devices import chunk
-from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import KFAC, Exact, LogDetEstimator
+from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
-from lightning_marglik.posterior.covariances import Block, covariance, variance
-from lightning_marglik.posterior.targets import described, predictive
-from lightning_marglik.priors import Precision
+from lightning_marglik.posterior.covariances import Block, between, widest_row
+from lightning_marglik.posterior.inputs import Inputs
+from lightning_marglik.posterior.outputs import Outputs
+from lightning_marglik.posterior.targets import (
+    DIRECTIONS_AT_ONCE,
+    averaged,
+    is_over_labels,
+    predictive,
+    variances,
+)
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.reading.route import Route, follow
-from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.reading.route import Route
 from lightning_marglik.term import Term
 from lightning_marglik.trees import tensors_in
 
-FORMAT = 2  # The first had no route.
-_EXACT_SIDE = 4000
-_EXACT_NUMBERS = 1e8
+FORMAT = 2  # The first had no route, no form and no familiar variance.
 _EXAMPLES_AT_ONCE = 128
+_NUMBERS_AT_ONCE = 2**25
+_MOST_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Posterior:
         target: What kind of distribution the targets have, and its settings.
         route: What the training step did between the network's input and the loss, unless
             ``forward`` is just that.
+        form: That of a whole training batch.
     """
 
     model: nn.Module
@@ -55,33 +61,65 @@ class Posterior:
     blocks: list[Block]
     target: dict[str, Any]
     route: Route | None = None
+    form: list[str] | None = None
 
-    @torch.inference_mode(False)
     def predict(
-        self, x: Tensor | Mapping[str, Tensor] | tuple[Tensor, ...]
+        self, x: Any, *, method: str = "relative", samples: int = 1000
     ) -> distributions.Distribution:
-        """The distribution of the targets for a batch of inputs, at a backward pass per output.
-
-        It is worked out on the posterior's device, and returned on that of the inputs.
+        """The distribution of the targets, at a backward pass for each output of an example.
 
         Regression gives a ``Normal``, a ``Laplace`` or a ``StudentT`` that includes the noise, and
-        counts a ``NegativeBinomial``. Classification gives a ``Categorical`` or a ``Bernoulli``,
-        by the probit approximation to each class's log odds.
+        counts a ``NegativeBinomial``. Classification gives a ``Categorical`` or a ``Bernoulli``.
 
         Args:
-            x: What ``forward`` takes: a tensor, a tuple of arguments, or a dict of keywords. If
-                ``training_step`` calls other modules instead, what it gives the first of them.
+            x: As for :meth:`outputs`.
+            method: For classification. ``"relative"`` is the network's own prediction, flattened as
+                far as the outputs are less certain than on 98% of the training data. ``"laplace"``
+                is the mean prediction over the posterior, which is far too wary if it was tuned.
+            samples: How many draws that mean takes.
         """
-        objective = Objective(self.model, Gaussian(1.0))
-        with guarded(objective, self.names, Ranks(objective.device)) as weights:
-            finder = SiteFinder()
-            parts = [
-                self._moments(self._linearize(part, objective, weights, finder))
-                for part in _split(x, chunk(_EXAMPLES_AT_ONCE, objective.device))
-            ]
-        device = tensors_in(x)[0].device
-        mean, spread = (torch.cat(tensors).to(device) for tensors in zip(*parts, strict=True))
-        return predictive(self.target, mean, spread)
+        if method not in ("relative", "laplace") or samples < 1:
+            raise SetupError(
+                f'`method` must be "relative" or "laplace", and `samples` at least 1. '
+                f"Got {method!r} and {samples}."
+            )
+        if method == "laplace" and is_over_labels(self.target):
+            return averaged(self.target, self.outputs(x), samples)
+        return predictive(self.target, *self._moments(x, partial(variances, self.target)))
+
+    def outputs(self, x: Any, *, joint: bool = False) -> Outputs:
+        """The distribution of the network's outputs, without the targets' noise.
+
+        It is worked out on the posterior's device, and returned on that of the inputs. It can be
+        differentiated in those of them that require a gradient.
+
+        Args:
+            x: What ``forward`` takes: one argument, a tuple of them, or a dict of keywords. If the
+                step calls other modules instead, what it gives the first of them. Or a whole batch,
+                as the training loader gives it, with any targets.
+            joint: Whether to correlate the examples. One example's outputs always are.
+        """
+        return Outputs(*self._moments(x, partial(_covariances, joint), is_whole=joint))
+
+    def _moments(
+        self, x: Any, spread: Callable[[list[Block], Linearization], Tensor], is_whole: bool = False
+    ) -> list[Tensor]:
+        """The outputs, and their ``spread``."""
+        tensors = tensors_in(x)
+        is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
+            inputs = Inputs.of(x, self.model, self.route, self.form)
+            objective, finder = Objective(self.model, Gaussian(1.0)), SiteFinder()
+            fitting = _NUMBERS_AT_ONCE // (DIRECTIONS_AT_ONCE * widest_row(self.blocks))
+            at_once = chunk(min(_EXAMPLES_AT_ONCE, max(4, fitting)), objective.device)
+            parts = []
+            with guarded(objective, self.names, Ranks(objective.device)) as weights:
+                for output in inputs.outputs(math.inf if is_whole else at_once):
+                    term = Term(output, output, Gaussian(1.0))
+                    batch = Linearization(term, 1.0, weights, "jacobian", None, finder)
+                    with torch.set_grad_enabled(is_tracked):
+                        parts.append((output.clone(), spread(self.blocks, batch)))
+            return [torch.cat(each).to(tensors[0].device) for each in zip(*parts, strict=True)]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the weights and their covariance, as tensors and plain values."""
@@ -99,64 +137,10 @@ class Posterior:
             raise SetupError(
                 f"{path} is not a posterior, as `save` writes it, of format {FORMAT} or less."
             )
+        state["target"].setdefault("familiar", 1e30)  # Format 1 knows of no input that is not.
         model = copy_of(model)
         model.load_state_dict(state.pop("model"))
         return cls(model, **state)
-
-    @classmethod
-    def fit(
-        cls,
-        curvature: Curvature,
-        precision: Precision,
-        estimator: LogDetEstimator | None,
-        model: nn.Module,
-        route: Route | None,
-    ) -> "Posterior":
-        """Build it inside ``guarded``. ``model`` is a copy that was made outside."""
-        rows = sum(map(sum, curvature.rows("ggn")))
-        weights = curvature.n_weights
-        side = min(rows, weights)
-        is_small = side <= _EXACT_SIDE and side * weights <= _EXACT_NUMBERS
-        estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
-        target = described(curvature.survey().terms[0][0])
-        blocks = covariance(curvature, precision, estimator)
-        return cls(model, list(curvature.weights), blocks, target, route)
-
-    def _linearize(
-        self, x: Any, objective: Objective, weights: dict[str, Tensor], finder: SiteFinder
-    ) -> Linearization:
-        x = Snapshot.around(x).restored(self.model)
-        args, kwargs = ((), x) if isinstance(x, Mapping) else (x, {})
-        with torch.enable_grad():
-            if self.route:
-                output = follow(self.route, self.model, args, kwargs)
-            else:
-                output = logits_of(network_of(self.model)(*args, **kwargs))
-            output = torch.atleast_1d(output)
-        return Linearization(
-            Term(output, output, Gaussian(1.0)), 1.0, weights, "jacobian", None, finder
-        )
-
-    def _moments(self, batch: Linearization) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of each output or, over classes, of each one's log odds."""
-        output = batch.term.output
-        means = []
-        variances = []
-        for direction in batch.directions():
-            mean = (direction * output).reshape(len(output), -1).sum(1)
-            if self.target["kind"] == "categorical":
-                dim = self.target["class_dim"]
-                position = direction.sum(dim, keepdim=True)
-                rivals = output.masked_fill(direction > 0, -math.inf)
-                mean -= (position * rivals.logsumexp(dim, keepdim=True)).flatten(1).sum(1)
-                direction = direction - position * rivals.softmax(dim)
-            means.append(mean)
-            variances.append(
-                variance(self.blocks, batch, Column(output, direction, batch.weights, batch.sites))
-            )
-        return torch.stack(means, 1).view(output.shape), torch.stack(variances, 1).view(
-            output.shape
-        )
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -167,12 +151,14 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
 
 
-def _split(x: Any, at_once: int) -> Iterator[Any]:
-    """The arguments of ``forward``, a few examples at a time."""
-    tensors = list(x.values()) if isinstance(x, Mapping) else [x] if isinstance(x, Tensor) else x
-    if not len(tensors[0]):
-        raise SetupError("`predict` was given no examples.")
-    # Nearly equal parts: a lone last example would lose its dimension to `squeeze()`.
-    count = math.ceil(len(tensors[0]) / at_once)
-    for part in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
-        yield dict(zip(x, part, strict=True)) if isinstance(x, Mapping) else part
+def _covariances(is_joint: bool, blocks: list[Block], batch: Linearization) -> Tensor:
+    examples, width = batch.shape
+    side = width * examples if is_joint else width
+    size = 24 * examples * width * max(side, widest_row(blocks))
+    if size > _MOST_BYTES:
+        raise TooLargeError(
+            f"The covariance of {examples} examples with {width} outputs each would take "
+            f"{size / 2**30:.3g} GiB, and the limit is {_MOST_BYTES >> 30}. Pass fewer examples."
+        )
+    matrix = between(blocks, batch, list(batch.directions()), "all" if is_joint else "example")
+    return (matrix + matrix.mT) / 2

@@ -4,11 +4,14 @@ A likelihood is described by plain values, so that a posterior can be saved weig
 """
 
 import math
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, distributions, nn
 
+from lightning_marglik.curvature import Linearization
+from lightning_marglik.devices import normal_like
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Setting, current
 from lightning_marglik.likelihoods import (
@@ -21,7 +24,13 @@ from lightning_marglik.likelihoods import (
     StudentT,
 )
 from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.posterior.covariances import Block, between
+from lightning_marglik.posterior.outputs import Outputs
 from lightning_marglik.term import Term
+
+DIRECTIONS_AT_ONCE = 16
+_PART = 2**22
+_PROBIT = 8 / math.pi  # The variance of the normal distribution that the sigmoid is nearest to.
 
 
 def described(term: Term) -> dict[str, Any]:
@@ -64,7 +73,7 @@ def described(term: Term) -> dict[str, Any]:
 def predictive(
     target: dict[str, Any], mean: Tensor, variance: Tensor
 ) -> distributions.Distribution:
-    """The targets' distribution, given the moments of each output or of each class's log odds."""
+    """The targets' distribution, given each output's mean and its :func:`variances`."""
     match target["kind"]:
         case "gaussian":
             return distributions.Normal(mean, (variance + target["noise"].to(mean) ** 2).sqrt())
@@ -84,8 +93,45 @@ def predictive(
             dispersion = torch.expm1(variance) if is_log else variance / (2 * log_rate).exp()
             shape = 1 / dispersion.clamp(1e-4, 1e8)
             return distributions.NegativeBinomial(shape, logits=log_rate - shape.log())
-    log_odds = mean / (1 + math.pi / 8 * variance).sqrt()
+    # A tuned network is calibrated near its data. Only a variance beyond theirs is news.
+    sharpness = (_PROBIT + target["familiar"]) / (_PROBIT + variance)
+    return over_labels(target, mean * sharpness.clamp(max=1))
+
+
+def is_over_labels(target: dict[str, Any]) -> bool:
+    """Whether the targets are classes or binary labels."""
+    return target["kind"] in ("categorical", "bernoulli")
+
+
+def over_labels(target: dict[str, Any], logits: Tensor) -> distributions.Distribution:
+    """Their distribution, if the outputs are certain."""
     if target["kind"] == "bernoulli":
-        return distributions.Bernoulli(logits=log_odds)
-    classes_last = log_odds.movedim(target["class_dim"], -1)
-    return distributions.Categorical(logits=nn.functional.logsigmoid(classes_last))
+        return distributions.Bernoulli(logits=logits)
+    return distributions.Categorical(logits=logits.movedim(target["class_dim"], -1))
+
+
+def averaged(target: dict[str, Any], outputs: Outputs, samples: int) -> distributions.Distribution:
+    """The mean of that over uncertain outputs. The draws are the same in every call."""
+    mean, root = outputs.mean, outputs.flat.scale_tril.to(outputs.mean)
+    noise = normal_like((samples, root.shape[-1]), mean, seed=0)
+    is_binary = target["kind"] == "bernoulli"
+    sums = []
+    for some in noise.split(max(1, _PART // mean.numel())):
+        logits = mean[..., None] + (root @ some.T).view(*mean.shape, -1)
+        if is_binary:
+            logs = nn.functional.logsigmoid(torch.stack([logits, -logits]))
+        else:
+            logs = logits.log_softmax(target["class_dim"] % mean.ndim)
+        sums.append(logs.logsumexp(-1))
+    total = torch.stack(sums).logsumexp(0)
+    return over_labels(target, total[0] - total[1] if is_binary else total)
+
+
+def variances(target: dict[str, Any], blocks: list[Block], batch: Linearization) -> Tensor:
+    """Of each output or, over classes, the mean of those of the centred logits."""
+    output, dim = batch.term.output, target.get("class_dim")
+    directions = (d if dim is None else d - d.mean(dim, keepdim=True) for d in batch.directions())
+    groups = iter(lambda: list(islice(directions, DIRECTIONS_AT_ONCE)), [])
+    each = torch.cat([between(blocks, batch, group, "direction") for group in groups], 1)
+    each = each.view(output.shape).clamp(min=0)
+    return each if dim is None else each.mean(dim, keepdim=True)

@@ -19,6 +19,6 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         # It knew one way to decay, the whole prior, which stays until an update. Its calibration
         # does not say which estimate it was measured against, so that update measures it again.
         run = state["run"] | {"decay": {"is_whole": True}, "calibration": {}}
-        run |= {"is_read": False, "offsets": [], "ratios": {}, "inputs": {}}
+        run |= {"is_read": False, "offsets": [], "ratios": {}, "inputs": {}, "pretrained": None}
         state = state | {"format": 2, "run": run}
     return state

@@ -78,10 +78,18 @@ def discount(count: float, rank: float, is_deep: bool) -> float:
     """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
 
     Effective parameters cannot outnumber outputs, and K-FAC counts about twice too many in a deep
-    network. Without it, views blur the plain images of a hard task. A classification loss's
-    settings do better by its whole gradient.
+    network. A classification loss's settings do better by its whole gradient.
     """
     return min(1 / _OVERCOUNT if is_deep else 1.0, rank / max(count, 1e-30))
+
+
+def is_deep_for(matrices: int, is_amount: bool) -> bool:
+    """Whether the slope in a value inside the network gets a deep network's :func:`discount`.
+
+    With one hidden layer, views find the data's own amounts by the whole slope. With more, they
+    would blur the plain images of a hard task.
+    """
+    return matrices > 1 + is_amount
 
 
 def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: float) -> float:

@@ -14,7 +14,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.likelihoods.robust import AroundTheOutput
-from lightning_marglik.priors import BY_INPUT, Prior, group_labels
+from lightning_marglik.priors import BY_INPUT, Prior, group_labels, looks_trained
 from lightning_marglik.term import Term
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
@@ -64,6 +64,7 @@ def first_state(
         n_observations=survey.n_observations,
         loss=LossScale(called=[False] * len(survey.scales)),
         offsets=offsets,
+        pretrained=[n for n in objective.floating if looks_trained(objective.parameters[n])],
         inputs=Inputs([name for name, each in shapes.items() if each.is_hidden]),
     )
 

@@ -13,7 +13,11 @@ from lightning_marglik.priors import Prior
 
 # The fields that a checkpoint holds as they are, and its key for each.
 _SAVED_AS = {name: name for name in ("covered", "anchors", "offsets", "n_data", "n_observations")}
-_SAVED_AS |= {"estimator_memory": "calibration", "hyper_optimizer": "updater"}
+_SAVED_AS |= {
+    "pretrained": "pretrained",
+    "estimator_memory": "calibration",
+    "hyper_optimizer": "updater",
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class State:
         n_data: The size of the data set.
         n_observations: The labels, tokens or numbers in it.
         loss: The training loss's scale.
+        pretrained: The matrices that were not random at the start, or ``None`` if that is unknown.
         estimator_memory: What the estimator left for the next update.
         hyper_optimizer: Its state, and its scheduler's.
         offsets: Output biases that stay out of the prior, as they hold the targets' large mean.
@@ -95,6 +100,7 @@ class State:
     n_observations: float
     loss: LossScale
     offsets: list[str]
+    pretrained: list[str] | None = None
     estimator_memory: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)
     inputs: Inputs = field(default_factory=Inputs)

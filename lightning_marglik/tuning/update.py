@@ -96,8 +96,10 @@ class Update:
         slopes = log_det.times(self._discount(log_det, decay.is_deep and is_regression)).gradient
         inner = self.measurement.survey.inner
         of_the_loss = [name for name in slopes if name not in inner]
-        within = self._discount(log_det, decay.is_deep)
-        slopes |= {name: within * g for name, g in log_det.gradient.items() if name in inner}
+        matrices = sum(decay.parameters[name].ndim > 1 for name in self.measurement.squares)
+        for name in inner & log_det.gradient.keys():
+            is_deep = rules.is_deep_for(matrices, name in self.measurement.amounts)
+            slopes[name] = self._discount(log_det, is_deep) * log_det.gradient[name]
         is_dosed = decay.settings.apply == "missing" and not decay.settings.is_fixed
         if not (residuals and of_the_loss and is_dosed):
             return slopes

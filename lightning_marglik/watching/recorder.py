@@ -84,6 +84,12 @@ class Recorder(Listener):
             loss=loss,
         )
 
+    def tape_of(self, compute: Callable[[], Tensor]) -> Tape | None:
+        """Record ``compute`` in the step's place. Its result stands for the loss."""
+        self._is_automatic = True
+        self._step(compute)
+        return self.tape(waits=True)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Let code run unrecorded, and at its full speed."""

@@ -18,6 +18,7 @@ from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.interception import intercept
 from lightning_marglik.reading.tape import OWN_STEP, Tape
 from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.spool import Spool
 from lightning_marglik.watching.recorder import Recorder
 
 
@@ -25,11 +26,11 @@ class _LossReachedError(Exception):
     """Ends a step that is about to backpropagate."""
 
 
-def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> list[Tape]:
+def rehearsed(objective: Objective, batches: Sequence[Snapshot], seed: int) -> Spool[Tape]:
     """Run the step once on each batch: in eval mode, on copied weights, and with no logging."""
     model: Any = objective.model
     takes_index = len(inspect.signature(model.training_step).parameters) > 1
-    tapes = []
+    tapes: Spool[Tape] = Spool()
     with guarded(objective, objective.floating, Ranks(objective.device)), ExitStack() as stack:
         for weight in model.parameters():
             weight.data = weight.data.clone()  # A step may clip them, or update an average.

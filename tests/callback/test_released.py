@@ -1,6 +1,7 @@
 """What a released version saved opens whole, and means what it meant."""
 
 import torch
+import torch.nn.functional as F
 from pytest import approx
 
 from lightning_marglik import Posterior
@@ -32,8 +33,19 @@ def test_its_evidence_and_its_posterior_are_what_they_were():
     found = callback.evidence(module, data, estimator=KFAC())
     assert found.value == approx(RESULTS["evidence"], rel=1e-4)
     for posterior in loaded, callback.posterior(module, data, estimator=KFAC()):
-        probs = posterior.predict(data.dataset.tensors[0][:5]).probs
-        torch.testing.assert_close(probs, RESULTS["probs"], rtol=1e-3, atol=1e-5)
+        outputs = posterior.outputs(x := data.dataset.tensors[0][:5])
+        torch.testing.assert_close(probit(outputs), RESULTS["probs"], rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(loaded.predict(x).probs, module.eval()(x).softmax(1))
+
+
+def probit(outputs):
+    """That version's predictive: the probit approximation to each class's log odds."""
+    own = torch.eye(10)
+    rivals = outputs.mean[:, None].masked_fill(own > 0, -torch.inf)
+    directions = own - rivals.softmax(2)
+    variances = (directions @ outputs.covariance_matrix * directions).sum(2)
+    log_odds = (outputs.mean - rivals.logsumexp(2)) / (1 + torch.pi / 8 * variances).sqrt()
+    return F.normalize(log_odds.sigmoid(), 1)
 
 
 def test_a_posterior_of_format_2_follows_its_route():

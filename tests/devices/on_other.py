@@ -271,7 +271,7 @@ def test_evidence_and_posterior_run_where_training_did(estimator):
         with other.counted() as operations:
             evidence = callback.evidence(module, loader(), estimator=estimator)
             probs = callback.posterior(module, loader(), estimator=estimator).predict(X[:3]).probs
-        results.append((evidence.value, evidence.cross_validated or 0, *probs.flatten().tolist()))
+        results.append((evidence.value, evidence.cross_validated, *probs.flatten().tolist()))
         assert probs.is_cpu
         assert weights(module).is_cpu
     assert operations["addmm"]
@@ -286,7 +286,7 @@ def test_the_device_takes_larger_chunks():
         posterior.model.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         posterior.predict(torch.zeros(1000, 4))
         counts.append(len(calls))
-    assert counts == [8, 1]
+    assert counts == [3 + 8, 1]  # The first three show that cutting changes nothing.
 
 
 def test_the_devices_random_stream_is_left_alone():

@@ -1,0 +1,78 @@
+"""Give a trained network weights that know nothing of its labels.
+
+Its own features have seen them, and would predict any that is left out. With each matrix shuffled,
+it is a fresh network whose layers have the trained one's scales.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_marglik.curvature import Sample
+from lightning_marglik.curvature.isolation import set_until_exit
+from lightning_marglik.devices import generator
+from lightning_marglik.errors import SetupError
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import looks_trained
+
+_MAY_BE_PRETRAINED = 1_000_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the weights that training began with.
+
+    Attributes:
+        weights: Their values, by name.
+        pretrained: The matrices that were not random then, or ``None`` if nobody looked.
+    """
+
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    pretrained: Collection[str] | None = None
+
+    def to_shuffle(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """Those of ``weights`` that began at random. Refuses if most began at unknown values."""
+        for name in weights.keys() & self.weights.keys():
+            if self.weights[name].shape != weights[name].shape:
+                raise SetupError(f"`initial` has another shape than the model for {name!r}.")
+        unknown = {n: w for n, w in weights.items() if w.ndim > 1 and n not in self.weights}
+        total = sum(weight.numel() for weight in weights.values())
+        pretrained = self.pretrained
+        if pretrained is None:
+            may_be = total > _MAY_BE_PRETRAINED
+            pretrained = [name for name, w in unknown.items() if may_be and looks_trained(w)]
+        if 2 * sum(w.numel() for name, w in unknown.items() if name in pretrained) > total:
+            raise SetupError(
+                "The network seems to be pretrained, and cross-validation must start where "
+                "training did. Pass `initial=`, the module as it was built, before its fit."
+            )
+        return [name for name in unknown if name not in pretrained]
+
+
+def forget(
+    objective: Objective,
+    weights: Mapping[str, Tensor],
+    origin: Origin,
+    shuffled: Collection[str],
+    sample: Sample,
+    seed: int,
+) -> None:
+    """Replace the stand-in ``weights`` of ``guarded``, and let BatchNorm measure what follows."""
+    stream = generator(objective.device, seed)
+    for name, weight in weights.items():
+        if name in shuffled:
+            order = torch.randperm(weight.numel(), generator=stream, device=weight.device)
+            weight.data = weight.flatten()[order].view(weight.shape)
+        elif name in origin.weights:
+            weight.data = origin.weights[name].to(weight, copy=True)
+    norms = [module for module in objective.model.modules() if isinstance(module, _BatchNorm)]
+    if norms and sample.batches[0].examples != 1:
+        with ExitStack() as stack:
+            for norm in norms:
+                set_until_exit(stack, norm, "training", True)
+                set_until_exit(stack, norm, "momentum", 1.0)
+            sample.run(objective, 0)

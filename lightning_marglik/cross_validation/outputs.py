@@ -1,0 +1,114 @@
+"""A network's outputs on its training data as one vector, and how well other vectors fit."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.autograd.functional import vjp
+
+from lightning_marglik.curvature import Curvature
+from lightning_marglik.curvature.linearization import output_root
+from lightning_marglik.curvature.survey import examples_of, is_live
+from lightning_marglik.devices import generator, widest_float
+from lightning_marglik.errors import SetupError
+from lightning_marglik.term import Term, joined
+
+FOLDS = 6
+
+
+class Outputs:
+    """The outputs that the weights move, in the order of ``Products``' rows.
+
+    Its methods take a row of such outputs for each fold, and a mask of those that count.
+
+    Attributes:
+        own: The network's.
+        constant: Their means, which know nothing of the inputs.
+        is_table: Whether they are one vector for each example, of ``own.numel() / rows`` numbers.
+        rows: How many rows the terms have.
+    """
+
+    def __init__(self, curvature: Curvature) -> None:
+        batches, device = curvature.sample.batches, curvature.ranks.device
+        found: list[tuple[int, Term]] = []
+        by_example, by_batch = [], []
+        start = 0
+        rows_are_examples = True
+        for index, terms in enumerate(curvature.passes):
+            for place, term in enumerate(terms):
+                if is_live(term):
+                    found.append((place, term.detached()))
+                    rows, width = len(term.output), term.output[0].numel()
+                    by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
+                    by_batch.append(torch.full((rows * width,), index))
+                    rows_are_examples &= examples_of(term, batches[index].counted) == rows
+            start += max(len(term.output) for term in terms)
+        if not rows_are_examples and len(batches) < FOLDS:
+            raise SetupError(
+                f"The outputs' rows are not examples, so cross-validation leaves out whole batches "
+                f"and needs {FOLDS}, not {len(batches)}. Use smaller batches, or do not flatten "
+                "the output in `marglik_step`."
+            )
+        units = torch.cat(by_example if rows_are_examples else by_batch)
+        self._units = units.unique(return_inverse=True)[1].to(device)
+        scales = curvature.survey().scales
+        groups = [list(group) for _, group in groupby(found, _kind)]
+        self._terms = [(joined([t for _, t in group]), scales[group[0][0]]) for group in groups]
+        outputs = [term.output.to(widest_float(device)) for term, _ in self._terms]
+        self.own = torch.cat([output.flatten() for output in outputs])
+        self.constant = torch.cat([_means(output).flatten() for output in outputs])
+        self.rows = sum(map(len, outputs))
+        forms = {(place, term.output.shape[1:]) for place, term in found}
+        is_vector = outputs[0][0].squeeze().ndim <= 1
+        self.is_table = rows_are_examples and len(forms) == 1 and is_vector
+
+    def left_out(self, seed: int) -> Tensor:
+        """A random split, as a mask for each fold. If rows are not examples, it is by batches."""
+        units = self._units
+        count = int(units.max()) + 1
+        order = torch.randperm(count, generator=generator(units.device, seed), device=units.device)
+        return (order % FOLDS)[units] == torch.arange(min(count, FOLDS), device=units.device)[
+            :, None
+        ]
+
+    def fit(self, outputs: Tensor, counted: Tensor) -> tuple[float, Tensor]:
+        """The log likelihood, with the network's own outputs elsewhere, and its gradient."""
+        with torch.enable_grad():
+            leaf = outputs.detach().requires_grad_()
+            terms = self._stacked(leaf.where(counted, self.own))
+            value = torch.stack([scale * term.log_likelihood() for term, scale in terms]).sum()
+            return value.item(), torch.autograd.grad(value, leaf)[0]
+
+    def curvature(self, outputs: Tensor, counted: Tensor, directions: Tensor) -> Tensor:
+        """Of minus each fold's log likelihood, along its direction."""
+        total = outputs.new_zeros(len(outputs), 1)
+        terms = self._stacked(outputs.where(counted, self.own))
+        for (term, scale), part in zip(terms, self._parts(directions * counted), strict=True):
+            along = part.reshape(term.output.shape)
+            rooted = vjp(output_root(term, scale, "ggn", None), along, along)[1]
+            total += rooted.reshape(len(outputs), -1).square().sum(1, keepdim=True)
+        return total
+
+    def _parts(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        return outputs.split([term.output.numel() for term, _ in self._terms], 1)
+
+    def _stacked(self, outputs: Tensor) -> Iterator[tuple[Term, float]]:
+        """Each term once, with the folds' examples one after another."""
+        for (term, scale), part in zip(self._terms, self._parts(outputs), strict=True):
+            output = part.reshape(-1, *term.output.shape[1:])
+            yield replace(joined([term] * len(outputs)), output=output), scale
+
+
+def _kind(placed: tuple[int, Term]) -> Hashable:
+    """What two batches must share to be joined. A loss that is read makes a likelihood for each."""
+    place, term = placed
+    settings = [x.tolist() if isinstance(x, Tensor) else x for x in vars(term.likelihood).values()]
+    parts = term.output, term.target, term.example_weight
+    return place, repr([settings, term.weight]), [x if x is None else x.shape[1:] for x in parts]  # type: ignore[return-value]
+
+
+def _means(output: Tensor) -> Tensor:
+    columns = output.shape[-1] if output.ndim > 1 else 1
+    return output.reshape(-1, columns).mean(0).expand(output.numel() // columns, -1)
