@@ -90,3 +90,35 @@ FAMILIES = {
     "concrete": Family(partial(data.table, "concrete", 400), _mlps(8, 1), "gaussian"),
     "wine": Family(partial(data.table, "wine", 400), _mlps(11, 1), "gaussian"),
 }
+
+
+def _colour_cnn(norm: Callable[[int], nn.Module]) -> nn.Module:
+    first = nn.Conv2d(3, 12, 3, padding=1), norm(12), nn.GELU(), nn.MaxPool2d(2)
+    second = nn.Conv2d(12, 24, 3), norm(24), nn.GELU(), nn.MaxPool2d(2)
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(24 * 9, 10))
+
+
+UNSEEN = {
+    "CIFAR-10": Family(
+        _small("cifar", 1000),
+        {
+            "CNN": partial(_colour_cnn, nn.Identity),
+            "CNN with BatchNorm": partial(_colour_cnn, nn.BatchNorm2d),
+            "CNN with GroupNorm": partial(_colour_cnn, partial(nn.GroupNorm, 4)),
+            "MLP": partial(_dense, 768, 10, "plain", 64, 1),
+            "MLP with BatchNorm": partial(_dense, 768, 10, "BatchNorm", 32, 2),
+        },
+    ),
+    "MNIST, 15% wrong": Family(
+        _small("mnist", 700, 0.15),
+        {
+            "GRU": partial(models.Recurrent, nn.GRU, 14, 32),
+            "transformer": partial(models.Transformer, 14, 7, 24, 1),
+            "residual": partial(models.ResidualMLP, 14, 32),
+            "MLP": partial(models.mlp, 14, width=48),
+            "CNN with BatchNorm": partial(models.cnn, 14, True, width=6),
+        },
+    ),
+    "made-up counts": Family(partial(data.counts, 300), _mlps(8, 1), "poisson"),
+}
+"""Written after the score was fixed, and used for no choice."""

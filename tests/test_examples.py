@@ -11,6 +11,7 @@ import torch
 from torchvision import datasets
 
 from examples import (
+    active_learning,
     augmentation,
     choose_model,
     compare_estimators,
@@ -105,6 +106,11 @@ def test_choosing(run, expected, capsys, monkeypatch):
 def test_regression_bands():
     regression_bands.main(epochs=3)
     assert Path("regression_bands.png").exists()
+
+
+def test_active_learning():
+    active_learning.main(rounds=2, epochs=2, seeds=1)
+    assert Path("active_learning.png").exists()
 
 
 def test_augmentation():
