@@ -11,9 +11,14 @@ from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
+from lightning_marglik.estimators import Auto, LogDetEstimator
+from lightning_marglik.estimators.occasional import Occasional
+from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
+from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
+from lightning_marglik.priors import BY_INPUT
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.tape import Tape
 from lightning_marglik.snapshots import Snapshot
@@ -25,11 +30,12 @@ from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.start import first_state, resumed_state
 from lightning_marglik.watching.first_step import FirstStep, forward_gives, reading, start_from
 from lightning_marglik.watching.loss_watch import LossWatch
-from lightning_marglik.watching.reservoir import Draw, Reservoir
+from lightning_marglik.watching.reservoir import Draw, Reservoir, most_examples
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.size import counted, require_certain
 
 _BUDGET = 0.02  # The share of training that updates may add, beyond the fewest that a run gets.
+_MOST_BUDGET = 0.15  # The most examples that frugal updates see, for each one trained on.
 
 
 def assembled(
@@ -61,13 +67,19 @@ def assembled(
             require_used(objective.hyperparameters, _differentiated(curvature))
             reservoir = Reservoir(
                 settings.seed,
-                settings.max_examples,
+                ranks.agree(
+                    most_examples(
+                        settings.max_examples, first.batches[0], survey.n_examples / ranks.size
+                    )
+                ),
                 survey.n_data,
                 survey.n_examples,
                 bool(settings.n_data),
+                ranks.size,
             )
             growth = reservoir.n_examples / survey.n_examples
-            plan = settings.estimator.prepare(curvature, growth)
+            estimator = _estimator(trainer, settings, objective)
+            plan = estimator.prepare(curvature, growth)
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
         factor = survey.loss_factor
         if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
@@ -99,6 +111,7 @@ def assembled(
         laplace,
         HyperOptimizer(objective, state.prior.precision.values, settings, survey.inner),
         Penalty(decay),
+        estimator,
     )
     if step.recorder:
         reservoir.keep(batch, Draw(trainer.current_epoch, step.index, trainer.train_dataloader))
@@ -108,11 +121,33 @@ def assembled(
         cost = (plan.passes * n_examples + plan.overhead) / survey.n_data
         # Each update moves a loss's settings only so far, so they need many.
         has_settings = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
-        schedule.space_out(cost if has_settings else cost / _BUDGET)
+        is_frugal = isinstance(plan.estimator, Occasional)
+        least = is_frugal * n_examples / survey.n_data / _MOST_BUDGET
+        schedule.space_out(cost if has_settings else cost / _BUDGET, least)
     sampling = f"on {n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
     return parts
+
+
+def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDetEstimator:
+    """The default does the least work that the decay needs, unless more is asked of the run."""
+    estimator = settings.estimator
+    if isinstance(estimator, ProbingEstimator):
+        return estimator.for_updates()
+    is_scheduled = settings.every_n_epochs or settings.every_n_steps
+    is_watched = settings.is_fixed or logs.is_monitored(trainer)
+    modules = [*objective.model.modules(), objective.likelihood]
+    noises = [each.noise for each in modules if isinstance(each, Gaussian)]
+    has_settings = any(h not in noises for h in objective.hyperparameters.values())
+    is_plain = settings.fixed_point and settings.prior not in BY_INPUT and not has_settings
+    if (
+        isinstance(estimator, Auto)
+        and is_plain
+        and not (is_scheduled or is_watched or estimator.precise)
+    ):
+        return replace(estimator, frugal=True)
+    return estimator
 
 
 def _require_size(trainer: Any, settings: Settings, survey: Survey, index: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lightning_marglik.augmentation import amounts_among
 from lightning_marglik.callback import logs, trainers
 from lightning_marglik.curvature import Curvature
+from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace, Measurement
@@ -31,6 +32,7 @@ class Parts(NamedTuple):
     laplace: Laplace
     hyper_optimizer: HyperOptimizer
     penalty: Penalty
+    estimator: LogDetEstimator
 
     @property
     def state(self) -> State:
@@ -73,9 +75,7 @@ class Parts(NamedTuple):
             self.adopt(trainer, replace(self.state, loss=loss))
 
     def _measure(self, curvature: Curvature) -> Measurement:
-        return self.laplace.measure(
-            curvature, self.state.prior, self.penalty.decay.settings.estimator
-        )
+        return self.laplace.measure(curvature, self.state.prior, self.estimator)
 
     @contextmanager
     def _sampled(self, trainer: Any, pieces: int) -> Iterator[Curvature]:
@@ -85,7 +85,9 @@ class Parts(NamedTuple):
         sample = trainers.sample(trainer, settings, batches)
         trainable = trained(objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
-            amounts = amounts_among(objective.hyperparameters, objective.model)
+            # Layers that feed a normalisation have no size to restore.
+            held = {} if self.state.anchors else objective.hyperparameters
+            amounts = amounts_among(held, objective.model)
             sample = replace(sample, memory=self.state.estimator_memory, tick=tick, amounts=amounts)
             with self.laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature

@@ -9,7 +9,7 @@ from lightning_marglik.callback.trainers import is_a
 from lightning_marglik.errors import SetupError
 from lightning_marglik.tuning.settings import Settings
 
-_FEWEST_UPDATES = 15
+_USUAL_UPDATES = 15
 _BURN_IN = 0.1  # A fraction of the run.
 _OPEN_ENDED_BURN_IN = 2  # Epochs.
 _LIGHTNINGS_EPOCHS = 1000  # What it sets `max_epochs` to for a run that is stopped otherwise.
@@ -24,6 +24,7 @@ class Schedule:
     Attributes:
         owed: The epochs whose update has not run yet.
         is_late: Whether one has had to wait.
+        is_urgent: Whether the last update wants the next one soon.
         has_seen_last_batch: Whether the present epoch's training is over.
     """
 
@@ -38,6 +39,8 @@ class Schedule:
         self.is_late = False
         self.has_seen_last_batch = False
         self._every_n_epochs = settings.every_n_epochs or 1
+        self._least = 0
+        self.is_urgent = False
         self._is_chosen = settings.every_n_epochs is not None
         # SWA adds an epoch that only renews BatchNorm's statistics.
         self._last_epoch = min(getattr(c, "swa_end", math.inf) for c in trainer.callbacks)  # type: ignore[attr-defined]
@@ -49,6 +52,7 @@ class Schedule:
             self.owed = [*saved["owed"]]
             self._closed = saved["closed"]
             self._first = saved["first"]
+            self.is_urgent = saved["is_urgent"]
 
     @property
     def is_due(self) -> bool:
@@ -89,11 +93,16 @@ class Schedule:
             batches = min(capacity, trainer.num_training_batches)
             self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
 
-    def space_out(self, cost: float) -> None:
-        """Unless the user chose, update every ``cost`` epochs, but at least 15 times."""
+    def space_out(self, cost: float, least: float) -> None:
+        """Unless the user chose, update every ``cost`` epochs, but 15 times or more.
+
+        Unless it ``is_urgent``, they are also the ``least`` epochs apart, as far as that leaves
+        6 of them, or 3 in a very short run.
+        """
         if not self._is_chosen and (math.isfinite(self._epochs) or self._steps == math.inf):
             left = self._epochs - self._burn_in[0]
-            self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _FEWEST_UPDATES)))
+            self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _USUAL_UPDATES)))
+            self._least = math.ceil(min(least, left / 3, max(3, left / 6)))
 
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
@@ -127,7 +136,7 @@ class Schedule:
 
     def describe(self) -> str:
         """For the start-up summary."""
-        count = self._every_n_steps or self._every_n_epochs
+        count = self._every_n_steps or max(self._every_n_epochs, self._least)
         unit = "step" if self._every_n_steps else "epoch"
         every = f"{count} {unit}s" if count > 1 else unit
         epochs, steps = self._burn_in
@@ -153,7 +162,8 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
-        return {"owed": list(self.owed), "closed": self._closed, "first": self._first}
+        place = {"owed": list(self.owed), "closed": self._closed, "first": self._first}
+        return place | {"is_urgent": self.is_urgent}
 
     def _limits_of_burn_in(self, burn_in: float | None) -> tuple[float, float]:
         """In epochs and in steps. Burn-in ends with whichever is passed first."""
@@ -175,9 +185,10 @@ class Schedule:
 
     def _interval(self, epochs_since_burn_in: int) -> int:
         """A run that may stop at any time starts with close updates, and then spreads them."""
+        every = self._every_n_epochs if self.is_urgent else max(self._every_n_epochs, self._least)
         if self._is_chosen or not self._is_open_ended:
-            return self._every_n_epochs
-        return min(self._every_n_epochs, 1 << max(0, epochs_since_burn_in.bit_length() - 3))
+            return every
+        return min(every, 1 << max(0, epochs_since_burn_in.bit_length() - 3))
 
     def _is_burnt_in(self, epochs: float) -> bool:
         """Once over it stays over, also if a resumed run is made longer."""

@@ -414,6 +414,7 @@ class MarginalLikelihoodTuner(Callback):
                 evidence, state, reasons = self._room.fit(partial(parts.decide, trainer))
                 parts.laplace.objective.assign(state.values)
                 parts.adopt(trainer, state)
+                self._schedule.is_urgent = reasons.get("is_urgent", False)
                 decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
                 self.history.append(record | reasons | {"weight_decay": decays})

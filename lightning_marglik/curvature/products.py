@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature.autograd.graph import storages
+from lightning_marglik.curvature.last_layer import Features
 from lightning_marglik.curvature.linearization import Root
 from lightning_marglik.curvature.sample import Curvature
 from lightning_marglik.errors import SetupError
 from lightning_marglik.priors import Precision
+
+_MOST_OUTPUTS = 128
 
 
 class Products:
@@ -47,7 +50,10 @@ class Products:
         self.in_weight_space = curvature.n_weights <= self._rows
         self.size = min(curvature.n_weights, self._rows)
         self._chunk = max(1, int(memory / (4 * self._std.nbytes)))
-        fits = _graph_bytes(curvature, kind) * len(curvature.sample.batches) <= memory
+        self._own = slice(ends[0], ends[-1])
+        self._features = _features(curvature, kind, memory)
+        batches = len(curvature.sample.batches)
+        fits = not self._features and _graph_bytes(curvature, kind) * batches <= memory
         self._kept = list(curvature.roots(kind)) if fits else None
 
     def __call__(self, block: Tensor) -> Tensor:
@@ -58,6 +64,8 @@ class Products:
 
     def pull(self, block: Tensor) -> Tensor:
         """``Wᵀ`` times each vector."""
+        if self._features:
+            return self.curvature.ranks.sum(self._features.pull(block[:, self._own])) * self._std
         result = block.new_zeros(len(block), len(self._std))
         totals = self._unflatten(result)
         for batch, span in self._batches():
@@ -68,9 +76,12 @@ class Products:
     def push(self, block: Tensor) -> Tensor:
         """``W`` times each vector."""
         result = block.new_zeros(len(block), self._rows)
-        directions = self._unflatten(block * self._std)
-        for batch, span in self._batches():
-            result[:, span] = torch.stack([batch.push(d).flatten() for d in directions])
+        if self._features:
+            result[:, self._own] = self._features.push(block * self._std)
+        else:
+            directions = self._unflatten(block * self._std)
+            for batch, span in self._batches():
+                result[:, span] = torch.stack([batch.push(d).flatten() for d in directions])
         return self.curvature.ranks.sum(result)
 
     def effective_parameters(self, probes: Tensor, correction: Tensor) -> dict[str, Tensor]:
@@ -105,6 +116,8 @@ class Products:
         return self.curvature.hypergradient(parts())
 
     def _weights_to_weights(self, block: Tensor) -> Tensor:
+        if layer := self._features:
+            return self.curvature.ranks.sum(layer.pull(layer.push(block * self._std))) * self._std
         result = torch.zeros_like(block)
         totals = self._unflatten(result)
         directions = self._unflatten(block * self._std)
@@ -137,6 +150,17 @@ def has_second_derivative(curvature: Curvature) -> bool:
     except SetupError:
         works = False
     return all(curvature.ranks.gather(works))
+
+
+def _features(curvature: Curvature, kind: str, memory: float) -> Features | None:
+    """Of a lone Linear layer, if they fit. With many outputs, autograd is as quick."""
+    matrix, *others = curvature.weights.values()
+    if len(others) > 1 or matrix.ndim != 2 or len(matrix) > _MOST_OUTPUTS:
+        return None
+    rows, examples = (sum(curvature.rows(k)[curvature.ranks.index]) for k in (kind, "fisher"))
+    size = 2 * matrix.element_size() * (rows * len(matrix) + examples * matrix.shape[1])
+    is_narrow = rows <= _MOST_OUTPUTS * examples
+    return Features.of(curvature.batches(kind)) if is_narrow and size <= memory else None
 
 
 def _graph_bytes(curvature: Curvature, kind: str) -> int:

@@ -1,14 +1,16 @@
 """What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.errors import NonFiniteError, SetupError
-from lightning_marglik.hyperparameters import declared
+from lightning_marglik.hyperparameters import current, declared
+from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.likelihoods.base import paired
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.parts import FoundTerm
@@ -89,7 +91,7 @@ class Surveyor:
         _require_same_terms([*self._sums[:1], sums])
         self._sums.append(sums)
         if tuned.keys() - self.inner or not self._kept:
-            self._kept.append([term.detached() for term in terms])
+            self._kept.append([_condensed(t) if self._kept else t.detached() for t in terms])
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
@@ -134,6 +136,21 @@ def examples_of(term: Term, in_batch: int | None) -> int:
 
 def _tensors(term: Term) -> list[Tensor]:
     return [part for part in (term.output, term.target, term.weight) if isinstance(part, Tensor)]
+
+
+def _condensed(term: Term) -> Term:
+    """A term with the same log likelihood at any settings: under one Gaussian noise, one number."""
+    likelihood, output = term.likelihood, term.output
+    if (
+        type(likelihood) is not Gaussian
+        or current(likelihood.noise, output).numel() > 1
+        or not len(output)
+    ):
+        return term.detached()
+    mass = term.mass()[None]
+    squares = term.weighted((output - paired(output, term.target)).square()).sum()
+    residual = (squares / mass).nan_to_num(0).sqrt()
+    return replace(term, output=residual, target=0 * residual, example_weight=mass)
 
 
 def _joined(batches: Sequence[list[Term]]) -> list[list[Term]]:

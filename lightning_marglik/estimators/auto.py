@@ -8,6 +8,7 @@ from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
 from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact, row_length
 from lightning_marglik.estimators.kfac import KFAC
+from lightning_marglik.estimators.occasional import Occasional
 from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.priors import Precision
 
@@ -22,13 +23,15 @@ class Auto(LogDetEstimator):
 
     1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
        outputs.
-    2. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds nearly all
+    2. If it is ``frugal``, :class:`KFAC` on the sampled Fisher, at a few of a run's updates.
+    3. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds nearly all
        the data, there are at most 5 million weights, and no hyperparameter is inside the network.
-    3. Otherwise :class:`KFAC` on the sampled Fisher, which is an upper estimate.
+    4. Otherwise :class:`KFAC` on the sampled Fisher, which is an upper estimate.
 
     Attributes:
         precise: For a single estimate rather than an update: allow ``Exact`` 40 times the work,
             and then take ``SLQ`` with its own defaults, whatever the size.
+        frugal: For a run that needs only the decay. The tuner sets it.
 
     Example:
         >>> import math, torch
@@ -41,6 +44,7 @@ class Auto(LogDetEstimator):
     """
 
     precise: bool = False
+    frugal: bool = False
 
     curvatures = ("ggn",)
 
@@ -55,6 +59,8 @@ class Auto(LogDetEstimator):
         memory = self.max_memory
         if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
             return Exact(max_memory=memory)
+        if self.frugal:
+            return Occasional(curvature="fisher", max_memory=memory)
         sees_all = 1.1 * growth * survey.n_examples >= survey.n_data
         is_small = curvature.n_weights <= _SLQ_WEIGHTS
         suits_slq = self.precise or (sees_all and is_small and not survey.inner)

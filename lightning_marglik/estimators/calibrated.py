@@ -85,7 +85,7 @@ class Calibrated(LogDetEstimator):
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         rough = self._kfac().estimate(curvature, precision)
         update = curvature.memory.get("update", 0) + 1
-        if curvature.memory:
+        if "rough" in curvature.memory:
             calibration = replace(Calibration(**curvature.memory), update=update)
             if curvature.ranks.agree(calibration.holds_for(rough, curvature.n_weights)):
                 return calibration.correct(rough)

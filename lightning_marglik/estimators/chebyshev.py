@@ -51,7 +51,7 @@ class Chebyshev(ProbingEstimator):
     def evaluator(self, products: Products) -> Callable[[Tensor], Quadrature]:
         top = products.curvature.ranks.agree(_largest_eigenvalue(products))
         # The coefficients shrink by a factor of e every √top / 2 terms.
-        enough = math.ceil(math.sqrt(1 + top) / 2 * math.log(30 / self.tolerance)) + 2
+        enough = math.ceil(math.sqrt(1 + top) / 2 * math.log(30 / self.aim)) + 2
         return partial(_evaluate, products, top, self.degree or min(enough, self.max_degree))
 
 

@@ -1,8 +1,9 @@
 """Kronecker-factored blocks (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from lightning_marglik.priors import Precision
 from lightning_marglik.ranks import Ranks
 
 _FULL_BLOCK = 256  # A tensor this small that has no factors gets its whole block.
+_WIDE = 256
 _MOST_ROUNDING = 0.01
 _UNREACHED = 1e-9
 
@@ -74,7 +76,7 @@ class KFAC(LogDetEstimator):
         return Plan(self, passes=2, overhead=cubes / (3 * curvature.n_weights))
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
-        blocks = self.blocks(curvature)
+        blocks = self.blocks(curvature).in_smaller_spaces(curvature)
         try:
             result = blocks.estimate(curvature, precision)
         except _RoundedError:
@@ -135,12 +137,34 @@ class Blocks(AdditiveEstimator):
     find_views: ViewFinder | None
     dtype: torch.dtype
     ranks: Ranks
+    by_rows: Collection[str] = ()  # Layers with fewer rows than inputs, which keep the rows.
+    numbers: Iterator[int] = field(default_factory=count)
 
     needs_only_ratio = True
 
     def in_float64(self) -> "Blocks":
         """The same blocks, summed and factorised in the device's widest precision."""
         return replace(self, dtype=widest_float(self.ranks.device))
+
+    def in_smaller_spaces(self, curvature: Curvature) -> "Blocks":
+        """The same spectra, of a wide layer's inputs from the Gram matrix of their few rows."""
+        wide = [
+            n
+            for n, x in self.layers.items()
+            if _WIDE < x.sides[0] <= self.max_factor and x.sides[1:]
+        ]
+        if not wide or curvature.hyperparameters:
+            return self
+        rows = dict.fromkeys(wide, 0)
+        for batch in curvature.first_batch("fisher"):
+            for name in rows.keys() & batch.sites.keys():
+                each = sum(
+                    site.inputs(slice(1)).shape[1:3].numel() for site in factored_sites(batch, name)
+                )
+                rows[name] += each * batch.shape[0] * len(curvature.sample.batches)
+        ranks = self.ranks.gather(rows)
+        few = [n for n in wide if 0 < sum(own[n] for own in ranks) < 0.8 * self.layers[n].sides[0]]
+        return replace(self, by_rows=few)
 
     def dense_factors(self) -> list[tuple[int, int]]:
         """The groups and the side of each factor that keeps more than its diagonal."""
@@ -226,14 +250,24 @@ class Blocks(AdditiveEstimator):
             whole = rescaled(statistics[name, "whole"], self.scales(name, precision))
             products.append(([whole], precision.of_group(name)))
         for name in self.layers:
-            inputs, outputs = self.factors(statistics, name)
-            inputs = rescaled(inputs, self.scales(name, precision))
+            inputs, outputs = self._rescaled_factors(statistics, name, self.scales(name, precision))
             products.append(([outputs, inputs], precision.of_group(name)))
         value, rounded = torch.stack([kronecker_log_det(*product) for product in products]).sum(0)
         can_widen = self.dtype != widest_float(self.ranks.device)
         if can_widen and self.ranks.agree(bool(rounded > (1 + _MOST_ROUNDING) * value)):
             raise _RoundedError
         return value
+
+    def _rescaled_factors(
+        self, statistics: Statistics, name: str, scales: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if name not in self.by_rows:
+            inputs, outputs = self.factors(statistics, name)
+            return rescaled(inputs, scales), outputs
+        rows = torch.cat([x for key, x in statistics.items() if key[:2] == (name, "kept")], 1)
+        gram = (rows if scales is None else rows * scales.to(rows)) @ rows.mT
+        outputs = unpacked(statistics[name, "outputs"], self.layers[name].sides[-1])
+        return gram / statistics[name, "rows"].clamp(min=1), outputs
 
     def _whole_block(self, column: Column, name: str, weight: Tensor) -> Tensor:
         if weight.numel() > _FULL_BLOCK:
@@ -261,8 +295,13 @@ class Blocks(AdditiveEstimator):
             if reached is not None:
                 live = live * (reached[part] > 0)[..., None, None, None]
                 inputs = inputs * live
-            add_to(sums, (name, "inputs"), self._factor(inputs, site))
             add_to(sums, (name, "rows"), live.sum())
+            if name in self.by_rows:
+                ones = [live.expand(*inputs.shape[:-1], 1)] * bool(self.layers[name].bias)
+                key = name, "kept", self.ranks.index, next(self.numbers)
+                sums[key] = torch.cat([inputs, *ones], -1).flatten(0, 2).transpose(0, 1)
+                continue
+            add_to(sums, (name, "inputs"), self._factor(inputs, site))
             if self.layers[name].bias:
                 add_to(sums, (name, "total"), inputs.flatten(0, 2).sum(0))
 

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan, Statistics, add_to
 from lightning_marglik.priors import Precision
 
+_TOLERANCE = 0.012
+_ROUGH = 0.05
 _FEWEST_PROBES = 24  # With fewer, the spread between probes is too rough to stop on.
 _STOPPING = 1.15  # Runs stop when their spread happens to be low, so the reported error is widened.
 
@@ -42,12 +44,13 @@ class ProbingEstimator(LogDetEstimator):
         probes: How many to use. By default, enough to meet ``tolerance``.
         tolerance: The relative standard error to reach, in the log determinant and in the
             effective parameters. A third of it is allowed for the error of each probe's value.
+            By default 0.012, and 0.05 in a tuner's updates, which cannot use more.
         max_probes: The most that ``tolerance`` may ask for.
         distribution: ``"rademacher"`` (random signs, which vary less) or ``"gaussian"``.
     """
 
     probes: int | None = None
-    tolerance: float = 0.012
+    tolerance: float | None = None
     max_probes: int = 1024
     distribution: str = "rademacher"
 
@@ -60,6 +63,15 @@ class ProbingEstimator(LogDetEstimator):
                 f'`distribution` must be "rademacher" or "gaussian", got {self.distribution!r}.'
             )
         require_positive(probes=self.probes, tolerance=self.tolerance, max_probes=self.max_probes)
+
+    @property
+    def aim(self) -> float:
+        """The tolerance in force."""
+        return self.tolerance or _TOLERANCE
+
+    def for_updates(self) -> "ProbingEstimator":
+        """The same, with the default tolerance of a tuner's updates."""
+        return replace(self, tolerance=self.tolerance or _ROUGH)
 
     @abstractmethod
     def evaluator(self, products: Products) -> Callable[[Tensor], Quadrature]:
@@ -79,6 +91,7 @@ class ProbingEstimator(LogDetEstimator):
         evaluate = self.evaluator(products)
         stream = generator(products.like.device, curvature.sample.seed)
         limit = self.probes or self.max_probes
+        fewest = _FEWEST_PROBES if self.aim < _ROUGH else _FEWEST_PROBES // 3
         traces = errors = torch.empty(0, 2, dtype=torch.float64)
         shares: Statistics = {}
         gradient: Statistics = {}
@@ -95,10 +108,8 @@ class ProbingEstimator(LogDetEstimator):
             mean = traces.mean(0)
             widening = 1 if self.probes else _STOPPING
             stderr = torch.hypot(widening * _sampling_error(traces), errors.mean(0))
-            enough = (_sampling_error(traces) <= self.tolerance * mean + 1e-9).all()
-            if curvature.ranks.agree(
-                not self.probes and len(traces) >= _FEWEST_PROBES and bool(enough)
-            ):
+            enough = (_sampling_error(traces) <= self.aim * mean + 1e-9).all()
+            if curvature.ranks.agree(not self.probes and len(traces) >= fewest and bool(enough)):
                 break
 
         # The split over groups and the gradient come from `correction`. Their common scale comes
@@ -118,7 +129,7 @@ class ProbingEstimator(LogDetEstimator):
 
     def is_resolved(self, traces: Tensor, errors: Tensor) -> bool:
         """Whether the probes' own errors are within their part of the tolerance."""
-        return bool((errors.mean(0) <= self.tolerance / 3 * traces.mean(0) + 1e-9).all())
+        return bool((errors.mean(0) <= self.aim / 3 * traces.mean(0) + 1e-9).all())
 
     def _block_size(self, curvature: Curvature, growth: float = 1.0) -> int:
         size = min(curvature.n_weights, growth * sum(map(sum, curvature.rows(self.curvature))))

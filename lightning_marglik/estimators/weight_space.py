@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_marglik.curvature import Linearization
-from lightning_marglik.curvature.autograd.sites import Site, only_site, plain_linear
+from lightning_marglik.curvature.last_layer import Features
 from lightning_marglik.devices import widest_float
 from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to, require_finite
 from lightning_marglik.priors import Precision
@@ -22,12 +21,11 @@ class WeightSpace(AdditiveEstimator):
 
     def statistics(self, batch: Linearization) -> Statistics:
         dtype = widest_float(batch.term.output.device)
-        if site := _single_linear(batch):
+        if layer := Features.of([batch]):
             # G = Σ Hₙ ⊗ aₙ aₙᵀ, which is one small matrix for each pair of the layer's outputs.
-            deltas = torch.stack([column.delta(site).flatten(1) for column in batch.columns()], 1)
+            deltas, inputs = layer.deltas.to(dtype), layer.inputs.to(dtype)
             first, second = torch.triu_indices(deltas.shape[2], deltas.shape[2])
-            pairs = (deltas.to(dtype).mT @ deltas.to(dtype))[:, first, second]
-            inputs = F.pad(site.inputs().flatten(1), (0, len(self.weights) - 1), value=1).to(dtype)
+            pairs = (deltas.mT @ deltas)[:, first, second]
             return {"pairs": (pairs[:, :, None] * inputs[:, None]).flatten(1).T @ inputs}
         sums: Statistics = {}
         for column in batch.columns():
@@ -75,18 +73,3 @@ class _LogDetPlusIdentity(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Tensor:
         return slope * ctx.saved_tensors[0]
-
-
-def _single_linear(batch: Linearization) -> Site | None:
-    """The site, if the weights are one Linear layer that sees each example once."""
-    first, *others = (batch.sites.get(name) for name in batch.weights)
-    matrix = plain_linear(first)
-    biases = [only_site(sites) for sites in others]
-    if not matrix or not matrix.is_as_in_linear or len(biases) > 1:
-        return None
-    node = matrix.rule.node
-    shape = matrix.rule.shape[1:]
-    is_its_bias = all(
-        b and not b.path and (b.rule.node, b.rule.shape) == (node, shape) for b in biases
-    )
-    return matrix if is_its_bias else None

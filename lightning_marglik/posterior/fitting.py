@@ -24,7 +24,7 @@ from lightning_marglik.watching.first_step import forward_gives
 from lightning_marglik.watching.recorder import Recorder
 
 _EXACT_SIDE = 4000
-_EXACT_NUMBERS = 1e8
+_EXACT_WORK = 1e8  # Multiplications, to predict for one example.
 _FAMILIAR_EXAMPLES = 512
 _FAMILIAR_SHARE = 0.98
 
@@ -33,8 +33,11 @@ def fitted(trained: Trained, estimator: LogDetEstimator | None) -> Posterior:
     """By default exact while that is small, and K-FAC beyond."""
     model = copy_of(trained.laplace.objective.model)
     with trained.open() as (curvature, prior):
-        side = min(sum(map(sum, curvature.rows("ggn"))), curvature.n_weights)
-        is_small = side <= _EXACT_SIDE and side * curvature.n_weights <= _EXACT_NUMBERS
+        rows, examples = (sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+        side = min(rows, curvature.n_weights)
+        is_small = (
+            side <= _EXACT_SIDE and side * curvature.n_weights * rows / examples <= _EXACT_WORK
+        )
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
         target = described(curvature.survey().terms[0][0])
         blocks = covariance(curvature, prior.precision, estimator)

@@ -20,5 +20,9 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         # does not say which estimate it was measured against, so that update measures it again.
         run = state["run"] | {"decay": {"is_whole": True}, "calibration": {}}
         run |= {"is_read": False, "offsets": [], "ratios": {}, "inputs": {}, "pretrained": None}
-        state = state | {"format": 2, "run": run}
+        state = state | {
+            "format": 2,
+            "run": run,
+            "schedule": state["schedule"] | {"is_urgent": False},
+        }
     return state

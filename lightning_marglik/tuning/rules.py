@@ -20,6 +20,7 @@ _LEAST_IN_FORCE = 0.02
 _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains little more than 0.08.
 _TOO_LITTLE = 0.5
 _TOO_MUCH = 1.5
+_URGENT_HARDNESS = 0.85
 _SAFE_DEPTH = 4
 _MOST_PULL = 2.5
 _SHRINK_STEPS = 100
@@ -171,6 +172,15 @@ def share_beside_a_mean(residuals: Residuals) -> float:
 def is_near_enough(felt: float, share: float) -> bool:
     """Whether to leave the user's decay alone. It may serve ends that the evidence cannot see."""
     return _TOO_LITTLE * share < felt < _TOO_MUCH * share
+
+
+def is_urgent(residuals: Residuals, felt: float, share: float, steps: int) -> bool:
+    """Whether updates must stay close, and each measure the curvature.
+
+    Wrong labels are memorised within a few epochs of the decay falling behind, and for good. In a
+    run's first ``steps`` all labels are hard.
+    """
+    return (residuals.hardness or 0) > _URGENT_HARDNESS and felt < share and steps > _SHRINK_STEPS
 
 
 def next_fraction(in_force: float, felt: float, share: float) -> float:

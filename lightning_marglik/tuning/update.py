@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_marglik.estimators import LogDet
+from lightning_marglik.estimators.occasional import CARRIED
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.residuals import Residuals
 from lightning_marglik.tuning import rules
@@ -75,7 +76,12 @@ class Update:
             fastest_shrink=rules.fastest_shrink(residuals, self.steps, decay.is_deep),
             divisors=self.divisors,
         )
-        return replace(state, dose=dose), {
+        is_urgent = rules.is_urgent(residuals, felt, share, self.steps)
+        memory = {
+            k: x for k, x in state.estimator_memory.items() if not (is_urgent and k == CARRIED)
+        }
+        return replace(state, dose=dose, estimator_memory=memory), {
+            "is_urgent": is_urgent,
             "felt": felt,
             "hardness": residuals.hardness,
             "depth": residuals.depth,

@@ -9,6 +9,8 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.watching.size import counted
 
+_BYTES_EACH = 2**17
+
 
 class Draw(NamedTuple):
     """Where a batch comes from, and ``among`` how many the sample is expected to be chosen."""
@@ -31,11 +33,18 @@ class Reservoir:
     """
 
     def __init__(
-        self, seed: int, most_examples: int | None, n_data: int, per_batch: int, is_n_given: bool
+        self,
+        seed: int,
+        most_examples: int | None,
+        n_data: int,
+        per_batch: int,
+        is_n_given: bool,
+        ranks: int = 1,
     ) -> None:
         self._seed = seed
         self._is_n_given = is_n_given
         self._kept: dict[int, tuple[float, Snapshot]] = {}
+        self._most = math.ceil(most_examples / ranks) if most_examples else math.inf
         self.capacity = math.inf
         if most_examples is not None:
             whole = math.ceil(n_data / per_batch) if n_data <= most_examples else 0
@@ -55,6 +64,9 @@ class Reservoir:
             del self._kept[self._worst()]
         batch = batch if self._is_n_given else counted(batch, draw.loader, draw.place)
         self._kept[draw.place] = self._lot(draw), without_padding(batch, draw)
+        # A loader that is made anew may have larger batches than the first.
+        while len(self) > 1 and sum(x.counted or 0 for _, x in self._kept.values()) > self._most:
+            del self._kept[self._worst()]
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -75,6 +87,12 @@ class Reservoir:
 
     def _worst(self) -> int:
         return max(self._kept, key=lambda place: self._kept[place][0])
+
+
+def most_examples(asked: int | None, batch: Snapshot, examples: float) -> int | None:
+    """As many as were ``asked`` for, or fewer if a batch's take over 128 KiB each."""
+    size = sum(tensor.numel() * tensor.element_size() for tensor in batch.tree.tensors)
+    return asked and max(1, int(asked * min(1, _BYTES_EACH * examples / max(size, 1))))
 
 
 def without_padding(batch: Snapshot, draw: Draw) -> Snapshot:
