@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,10 +95,12 @@ class Trials:
         kept = torch.randperm(len(train)) < (0.8 if holds_out else 1) * len(train)
         module = recipes.Module(recipe, decay)
         data = TensorDataset(*train[kept])
+        start = time.process_time()
         models.fit(module, data, recipe.epochs, *callbacks, batch_size=recipe.batch_size)
+        training = time.process_time() - start
         output, y = models.outputs(module, test.tensors[0]), test.tensors[1]
         if not holds_out:
-            return scores(recipe.likelihood, output, y)
+            return scores(recipe.likelihood, output, y) | {"training": training}
         held = models.outputs(module, train[~kept][0]), train[~kept][1]
         loss, temperature = min(
             (scores(recipe.likelihood, held[0] / t, held[1])["loss"], t)
@@ -149,12 +152,13 @@ def row(trials: Trials) -> list[str]:
     plain = trials.fixed(trials.recipe.decay)
     tuned = [trials.tuned(variant) for variant in trials.args.variants]
     cells = [trials.name, cell(plain), *(cell(t) + " harmed" * is_harmed(t, plain) for t in tuned)]
+    cost = f"{mean(tuned[0], 'training') / mean(plain, 'training'):.2f}×"
     if trials.args.no_search:
-        return cells
+        return [*cells, cost]
     found = trials.searches()
     share = gain(tuned[0], plain, found["grid"])
     searches = [f"{cell(found['grid'])} at {found['decay']:g}", cell(found["held_out"])]
-    return [*cells, *searches, "" if share is None else f"{share:.0%}"]
+    return [*cells, *searches, "" if share is None else f"{share:.0%}", cost]
 
 
 def summary(suite: list[Trials]) -> str:
@@ -176,13 +180,13 @@ def summary(suite: list[Trials]) -> str:
             f"and within 5% of it on {sum(r <= 1.05 for r in ratios)} of {len(suite)}"
         )
     costs = {
-        trials.name: mean(own, "seconds") / mean(plain, "seconds")
+        trials.name: mean(own, "training") / mean(plain, "training")
         for trials, own, plain in zip(suite, tuned, columns["plain"], strict=True)
     }
     worst = max(costs, key=costs.__getitem__)
     lines.append(
         f"A tuned run over a plain one, in CPU time: median {median(costs.values()):.1f}, "
-        f"and at most {costs[worst]:.1f} ({worst})"
+        f"at least {min(costs.values()):.1f}, and at most {costs[worst]:.1f} ({worst})"
     )
     minutes = sum(result["seconds"] for results in tuned for result in results) / 60
     return "\n".join([*lines, f"The tuned runs took {minutes:.0f} minutes."])
@@ -198,7 +202,7 @@ def main() -> None:
     chosen = (recipes.UNSEEN if args.unseen else recipes.SUITE).items()
     suite = [Trials(name, recipe, args) for name, recipe in chosen if re.search(args.only, name)]
     searches = [] if args.no_search else ["Grid on test data", "Held out", "Share of the gain"]
-    runs.print_table(["Recipe", "Plain", *args.variants, *searches], map(row, suite))
+    runs.print_table(["Recipe", "Plain", *args.variants, *searches, "Cost"], map(row, suite))
     if searches:
         print(f"\n{summary(suite)}")
 

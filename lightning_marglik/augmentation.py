@@ -20,6 +20,8 @@ from lightning_marglik.hyperparameters import Hyperparameter, Setting, current, 
 MARK = "lightning_marglik.views"
 """On the operation that averages them. K-FAC reads it."""
 
+_SHIFT = 0.5
+
 Draw = Callable[..., Tensor]
 """``draw(*shape)`` gives ``(views, *shape)`` numbers that spread evenly over (-1, 1)."""
 
@@ -127,12 +129,13 @@ class Affine(nn.Module):
         others: float | None = None,
     ) -> None:
         super().__init__()
-        self.shift_x = _amount(shift_x, others, 0.5)
-        self.shift_y = _amount(shift_y, others, 0.5)
+        self.shift_x = _amount(shift_x, others, _SHIFT)
+        self.shift_y = _amount(shift_y, others, _SHIFT)
         self.rotation = _amount(rotation, others, 15, most=180)
         self.scale_x = _amount(scale_x, others, 15, most=400)
         self.scale_y = _amount(scale_y, others, 15, most=400)
         self.shear = _amount(shear, others, 3, most=60)
+        self._awaits_size = [x is None and others is None for x in (shift_y, shift_x)]
 
     def forward(self, x: Tensor, draw: Draw) -> Tensor:
         """From ``(views or 1, examples, ..., height, width)``. A view is the same for all."""
@@ -142,6 +145,8 @@ class Affine(nn.Module):
                 f"{x.dtype} of {tuple(x.shape[1:])}. Convert them before, and flatten after."
             )
         height, width = x.shape[-2:]
+        if any(self._awaits_size):
+            self._start_shifts(height, width)
         draws = draw(6).to(torch.promote_types(x.dtype, torch.float32))[..., None, None]
         across, down, turn, wider, taller, slant = draws.unbind(1)
         turn = turn * current(self.rotation, draws).deg2rad()
@@ -159,6 +164,17 @@ class Affine(nn.Module):
         planes = x.to(grid.dtype).flatten(1, -3).expand(len(grid), -1, -1, -1)
         views = F.grid_sample(planes, grid, padding_mode="border", align_corners=False)
         return views.view(len(grid), *x.shape[1:]).to(x.dtype)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _start_shifts(self, *sides: int) -> None:
+        """A default shift starts at a 28th of the first image's side, unless one was loaded."""
+        for shift, side, awaits in zip(
+            (self.shift_y, self.shift_x), sides, self._awaits_size, strict=True
+        ):
+            if awaits and isinstance(shift, Hyperparameter) and shift.value == _SHIFT:
+                shift.value.fill_(max(_SHIFT, side / 28))
+        self._awaits_size = []
 
 
 class Intensity(nn.Module):

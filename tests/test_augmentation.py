@@ -1,5 +1,6 @@
 """Averaged views, their transforms, and the tuning of their amounts."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -12,10 +13,16 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik import Hyperparameter
-from lightning_marglik.augmentation import Affine, Averaged, Intensity
+from lightning_marglik.augmentation import Affine, Averaged, Intensity, amounts_among
+from lightning_marglik.curvature import Sample
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC
+from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.objective import Objective
+from lightning_marglik.priors import Prior, group_labels
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.snapshots import Snapshot
 from tests.modules import Plain, mlp, tuned, tuner
 from tests.modules import fit as train
 
@@ -87,6 +94,32 @@ def test_eval_mode_is_repeatable_for_any_batch_and_draws_nothing():
 def test_refusals(make, message):
     with pytest.raises(SetupError, match=message):
         make()
+
+
+def test_default_shifts_start_by_the_images_size_and_loaded_ones_stay():
+    net, again = (Averaged(nn.Identity(), Affine(shift_y=2.0)) for _ in range(2))
+    net(torch.zeros(1, 7, 84))
+    again.load_state_dict(net.state_dict())
+    again(torch.zeros(1, 7, 280))
+    assert (again.transforms[0].shift_x().item(), again.transforms[0].shift_y) == (3, 2)
+
+
+def test_an_amount_that_only_shrinks_the_outputs_gets_no_slope(float64):
+    class Fade(Jitter):
+        def forward(self, x, draw):
+            return x * (1 - next(self.children())() * draw(1, 1).abs())
+
+    objective = Objective(Averaged(nn.Linear(4, 3, bias=False), Fade()), "categorical")
+    x, y = torch.randn(30, 4), torch.randint(3, (30,))
+    sample, found = Sample([Snapshot.around((x - x.mean(0), y))], Ranks(x.device)), []
+    (name,) = amounts_among(objective.hyperparameters, objective.model)
+    laplace = Laplace(objective, "all", objective.floating, sample)
+    prior = Prior.over(group_labels(objective.floating, "scalar"), x.device)
+    for amounts in (), [name]:
+        with laplace.open(replace(sample, amounts=amounts), objective.floating) as curvature:
+            found.append(laplace.measure(curvature, prior, KFAC()).evidence)
+    assert found[0].value == approx(found[1].value)
+    assert found[1].gradient[name].abs().sum() < 1e-9 * found[0].gradient[name].abs().sum()
 
 
 def turned_bars(n=192):

@@ -17,7 +17,9 @@ from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
 from lightning_marglik.plotting import plot_relevance
 from lightning_marglik.posterior import Posterior
+from lightning_marglik.posterior.covariances import covariance
 from lightning_marglik.posterior.predictive import copy_of
+from lightning_marglik.posterior.targets import described
 from lightning_marglik.priors import Prior
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.residuals import Residuals
@@ -91,10 +93,9 @@ def test_kfac_its_posterior_and_the_saliency_are_exact_for_one_linear_layer(laye
     torch.testing.assert_close((kfac.value, kfac.by_input), (exact.value, exact.by_input))
     frozen = copy_of(model)
     with problem.open() as curvature:
-        posteriors = [
-            Posterior.fit(curvature, problem.prior.precision, estimator, frozen, None)
-            for estimator in (KFAC(), Exact())
-        ]
+        blocks = [covariance(curvature, problem.prior.precision, e) for e in (KFAC(), Exact())]
+        target = described(curvature.survey().terms[0][0])
+        posteriors = [Posterior(frozen, list(curvature.weights), each, target) for each in blocks]
         saliency = measure_saliency(curvature, problem.ratios)["0.weight"].flatten()
     torch.testing.assert_close(*(each.predict(x).stddev for each in posteriors))
     weight = model[0].weight.detach()

@@ -159,3 +159,14 @@ def test_a_large_mean_lowers_the_ceiling_unless_a_bias_holds_it():
 
     assert ceiling(depth=3) == ceiling(signal=0.01, depth=0.01) == 1
     assert ceiling(signal=0.2, depth=2) == approx(0.1)
+
+
+def test_only_hard_labels_that_lack_decay_are_urgent():
+    assert rules.is_urgent(residuals(0.95), felt=0.5, share=1, steps=200)
+    others = (0.5, 0.5, 200), (None, 0.5, 200), (0.95, 1.2, 200), (0.95, 0.5, 50)
+    assert not any(rules.is_urgent(residuals(hard), felt, 1, steps) for hard, felt, steps in others)
+
+
+def test_amounts_get_the_whole_slope_with_one_hidden_layer():
+    assert [rules.is_deep_for(matrices, True) for matrices in (1, 2, 3)] == [False, False, True]
+    assert [rules.is_deep_for(matrices, False) for matrices in (1, 2)] == [False, True]

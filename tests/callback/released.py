@@ -19,6 +19,6 @@ def problem():
 
 
 def run(*callbacks, **options):
-    (module, data), callback = problem(), tuner()
+    (module, data), callback = problem(), tuner(every_n_epochs=1)
     fit(module, callback, *callbacks, data=data, **options)
     return module, callback, data

@@ -43,7 +43,7 @@ def test_anchors_do_not_reach_the_log():
 
 @pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
 def test_a_calibrated_log_determinant_is_within_a_fifth_of_an_accurate_one(norm):
-    callback, (data, _) = tuner(), digits(400, wrong=0.1)
+    callback, (data, _) = tuner(every_n_epochs=1), digits(400, wrong=0.1)
     reference = Reference(callback, data, SLQ(probes=8, tolerance=0.1))
     fit(wide(norm), reference, callback, data=data, max_epochs=14)
     assert [record["log_det"] for record in callback.history] == approx(reference.found, rel=0.2)
@@ -53,9 +53,9 @@ def test_a_calibrated_log_determinant_is_within_a_fifth_of_an_accurate_one(norm)
 
 def test_the_decay_does_not_jump_where_the_default_stops_calibrating(monkeypatch):
     data, trainer = digits(1000)[0], {"max_epochs": 8}
-    calibrated = tuned(wide(), data, trainer)
+    calibrated = tuned(wide(), data, trainer, every_n_epochs=1)
     monkeypatch.setattr(auto, "_SLQ_WEIGHTS", 0)
-    upper = tuned(wide(), data, trainer)
+    upper = tuned(wide(), data, trainer, every_n_epochs=1)
     assert upper.history[-1]["is_upper_estimate"]
     assert upper.history[-1]["log_det"] > 1.3 * calibrated.history[-1]["log_det"]
     assert "upper estimate" in str(upper.report())

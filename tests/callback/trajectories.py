@@ -36,7 +36,7 @@ def trajectory(
     ranks = trainer["devices"]
     rank = torch.distributed.get_rank() if ranks > 1 else 0
     loader = DataLoader(data, 32 // ranks, sampler=DistributedSampler(data, ranks, rank, False))
-    module, callback = Plain(net, loss, optimizer), tuner(**options)
+    module, callback = Plain(net, loss, optimizer), tuner(**{"every_n_epochs": 1, **options})
     fit(module, callback, *callbacks, data=loader, **trainer)
     updates = [
         {name: record[name] for name in ("step", "log_det", "effective_parameters", "value")}
@@ -74,6 +74,7 @@ FITS = {
     ),
     "robust loss": robust,
     "resumed": resumed,
+    "frugal": partial(trajectory, every_n_epochs=None, trainer={"max_epochs": 20}),
 }
 
 if __name__ == "__main__":

@@ -155,3 +155,20 @@ def test_long_factors_keep_their_diagonal():
 def test_refuses_past_its_memory(kind):
     with pytest.raises(TooLargeError, match=r"`max_memory`.*Use .*\(\)"):
         log_det(*build("mlp"), kind(max_memory=100))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_wide_layer_with_few_rows_has_the_same_value_from_their_gram_matrix(
+    bias, float64, monkeypatch
+):
+    model = nn.Sequential(nn.Conv1d(400, 6, 2, groups=2, bias=bias), nn.Flatten(), nn.Linear(12, 3))
+    batches = dense.in_batches(torch.randn(20, 400, 3), torch.randint(3, (20,)), 8)
+    options = {"prior": "tensorwise", "likelihood": "categorical", "estimator": KFAC()}
+    options["prior_precision"] = {n: 1.0 + i for i, (n, _) in enumerate(model.named_parameters())}
+    sides, solve = [], torch.linalg.eigvalsh
+    monkeypatch.setattr(torch.linalg, "eigvalsh", lambda x: sides.append(x.shape[-1]) or solve(x))
+    few = log_evidence(model, batches, **options)
+    assert max(sides) == 40
+    monkeypatch.setattr("lightning_marglik.estimators.kfac._WIDE", 999)
+    wide = log_evidence(model, batches, **options)
+    assert (few.log_det, few.by_group) == (approx(wide.log_det), approx(wide.by_group))

@@ -158,3 +158,23 @@ def test_the_hessian_reports_negative_eigenvalues(float64):
         assert evidence.negative_eigenvalues == (values < -1e-10).sum() > 0
         assert evidence.log_det == approx((1 + values / prior).abs().log().sum().item())
         assert evidence.converged == (prior == 100)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("examples", [3, 30], ids=["in example space", "in weight space"])
+def test_a_last_layers_products_from_its_features_are_autograds(
+    bias, examples, float64, monkeypatch
+):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3, bias))
+    batches = dense.in_batches(torch.randn(examples, 4), torch.randint(3, (examples,)), 7)
+    options = {
+        "likelihood": "categorical",
+        "subset": "last_layer",
+        "estimator": SLQ(probes=2, steps=3),
+    }
+    with monkeypatch.context() as patch:
+        patch.delattr("lightning_marglik.curvature.Root.push")
+        quick = log_evidence(model, batches, **options)
+    monkeypatch.setattr("lightning_marglik.curvature.products._MOST_OUTPUTS", 0)
+    slow = log_evidence(model, batches, **options)
+    assert (quick.log_det, quick.by_group) == (approx(slow.log_det), approx(slow.by_group))

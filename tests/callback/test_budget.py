@@ -1,0 +1,93 @@
+"""The default does little work, and more only where that is needed or asked for."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from pytest import approx
+
+from lightning_marglik.estimators import KFAC, SLQ, auto
+from lightning_marglik.estimators.occasional import Carried
+from lightning_marglik.tuning import rules
+from lightning_marglik.watching import reservoir
+from tests.callback.test_missing_decay import MOMENTUM, digits
+from tests.modules import QUIET, Plain, fit, loader, mlp, precision, tuned, tuner, weights
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """A list that grows with each pass of K-FAC. No problem is small enough for ``Exact``."""
+    passes, estimate = [], KFAC.estimate
+    monkeypatch.setattr(auto, "_EXACT_WORK", 0)
+    monkeypatch.setattr(KFAC, "estimate", lambda *x: passes.append(1) or estimate(*x))
+    return passes
+
+
+@pytest.mark.parametrize(("epochs", "updates", "passes"), [(8, 3, 1), (20, 6, 2), (60, 8, 2)])
+def test_a_default_run_makes_few_updates_and_measures_at_fewer(epochs, updates, passes, measured):
+    data = loader(batch_size=48)
+    history = tuned(Plain(), data, {"max_epochs": epochs}, burn_in=None).history
+    assert (len(history), len(measured)) == (updates, passes)
+    assert all(record["is_upper_estimate"] and not record["products"] for record in history)
+
+
+def test_a_monitored_evidence_is_measured_and_calibrated(measured):
+    callback = tuner()
+    fit(Plain(), callback, EarlyStopping("marglik/log_evidence", mode="max", patience=9))
+    assert len(measured) >= len(callback.history) == 3
+    assert not callback.history[-1]["is_upper_estimate"]
+
+
+@pytest.mark.unwrapped
+def test_wrong_labels_get_close_updates(measured, monkeypatch):
+    monkeypatch.setattr(rules, "_SHRINK_STEPS", 0)
+    found = []
+    for wrong in 0, 0.6:
+        module = Plain(mlp(inputs=64, outputs=10), optimizer=MOMENTUM)
+        found.append(tuned(module, digits(300, wrong)[0], {"max_epochs": 15}, burn_in=3).history)
+    assert len(found[1]) > 1.5 * len(found[0])
+
+
+def test_a_resumed_run_carries_the_same_estimate(measured, tmp_path):
+    def run(*callbacks, **options):
+        module, callback = Plain(), tuner()
+        fit(module, callback, *callbacks, max_epochs=14, **options)
+        return weights(module).tolist(), precision(callback)
+
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    assert run(saver, enable_checkpointing=True) == run(ckpt_path=tmp_path / "epoch=4.ckpt")
+
+
+def test_a_carried_estimate_follows_a_power_law():
+    spectrum = 1e4 * torch.arange(1, 100_000.0, dtype=torch.float64) ** -2
+
+    def at(precision):
+        return (spectrum / precision).log1p().sum().item(), (
+            spectrum / (spectrum + precision)
+        ).sum().item()
+
+    value, count = at(1)
+    found = Carried(1, 4, 1, [1.0], value, [count], {}).at(torch.tensor([9.0]))
+    assert (found.value, found.count) == approx(at(9), rel=0.05)
+
+
+def test_probes_are_rougher_in_an_update_unless_a_tolerance_is_given():
+    default, given = (
+        tuned(trainer={"max_epochs": 1}, estimator=SLQ(tolerance=x)).history[0]
+        for x in (None, 0.012)
+    )
+    assert default["stderr"] > 2 * given["stderr"]
+
+
+def test_a_loader_that_comes_back_with_larger_batches_keeps_to_max_examples():
+    module, callback = Plain(), tuner(max_examples=64)
+    module.train_dataloader = lambda: loader(320, 8 if module.current_epoch == 0 else 32)
+    L.Trainer(callbacks=[callback], max_epochs=2, reload_dataloaders_every_n_epochs=1, **QUIET).fit(
+        module
+    )
+    assert [record["n_examples"] for record in callback.history] == [64, 64]
+
+
+def test_large_examples_make_a_smaller_sample(monkeypatch):
+    monkeypatch.setattr(reservoir, "_BYTES_EACH", 6)  # An example has 24.
+    assert tuned(data=loader(320), max_examples=256).history[-1]["n_examples"] == 64
