@@ -1,5 +1,7 @@
 """Choose which examples to label by the posterior's uncertainty, beside choosing them at random."""
 
+import logging
+
 import lightning as L
 import matplotlib.pyplot as plt
 import torch
@@ -13,7 +15,7 @@ from lightning_marglik import MarginalLikelihoodTuner, Posterior
 
 
 def most_informative(posterior: Posterior, pool: Tensor, count: int) -> Tensor:
-    """Where the posterior's networks disagree most (Houlsby et al., 2011)."""
+    """Where the posterior's networks disagree most: the label's information about them."""
     each = Categorical(logits=posterior.outputs(pool).sample((200,)))
     disagreement = Categorical(each.probs.mean(0)).entropy() - each.entropy().mean(0)
     return disagreement.topk(count).indices
@@ -40,6 +42,7 @@ def errors(is_active: bool, seed: int, rounds: int, epochs: int) -> list[float]:
 
 
 def main(rounds: int = 7, epochs: int = 60, seeds: int = 3) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     figure, ax = plt.subplots(figsize=(5, 3.2), layout="constrained")
     for name, is_active in ("At random", False), ("By disagreement", True):
         mean = torch.tensor([errors(is_active, s, rounds, epochs) for s in range(seeds)]).mean(0)

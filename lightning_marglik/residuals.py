@@ -97,7 +97,7 @@ def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
     weights = curvature.weights
     others = [name for name, weight in weights.items() if weight.ndim < 2 or name in scale_free]
     outputs = [
-        (t.output, _is_free(t.output, t.likelihood.label_errors(t.output, t.target)))
+        (t.output, is_free(t.output, t.likelihood.label_errors(t.output, t.target)))
         for t in curvature.passes.first()
         if is_live(t)
     ]
@@ -124,7 +124,7 @@ class _RunningMeans:
         return (total / count).where(free, output)
 
 
-def _is_free(output: Tensor, label_errors: Tensor | None) -> Tensor:
+def is_free(output: Tensor, label_errors: Tensor | None) -> Tensor:
     """Which outputs are the network's, and not a mask's."""
     return output > (-torch.inf if label_errors is None else _MASKED)
 
@@ -148,7 +148,7 @@ def _sums(
     gradients = _gradients(term.output, -slopes, weights)
     pull = _inner(gradients, weights, without=scale_free)
     errors = likelihood.label_errors(term.output, target)
-    constant = mean_so_far(term.output.detach(), _is_free(term.output, errors))
+    constant = mean_so_far(term.output.detach(), is_free(term.output, errors))
     sizes = torch.zeros_like(pull) if errors is None else term.weighted(errors.abs())
     sums = {
         "pull": pull,

@@ -12,9 +12,8 @@ from lightning_marglik.batches import transferred
 from lightning_marglik.cross_validation import Origin, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.errors import (
-    NonFiniteError,
+    MarglikError,
     SetupError,
-    TooLargeError,
 )
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
@@ -151,7 +150,7 @@ class Trained:
             value, stderr = cross_validated(
                 objective, self.moved, origin, self.whole, memory, self.sample.ranks
             )
-        except (SetupError, TooLargeError, NonFiniteError) as error:
+        except MarglikError as error:
             if is_wanted:
                 raise
             return replace(evidence, cross_validation_failure=str(error))

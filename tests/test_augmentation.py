@@ -105,9 +105,9 @@ def test_default_shifts_start_by_the_images_size_and_loaded_ones_stay():
 
 
 def test_an_amount_that_only_shrinks_the_outputs_gets_no_slope(float64):
-    class Fade(Jitter):
+    class Fade(Phase):
         def forward(self, x, draw):
-            return x * (1 - next(self.children())() * draw(1, 1).abs())
+            return x * (1 - self.radians() * draw(1, 1).abs())
 
     objective = Objective(Averaged(nn.Linear(4, 3, bias=False), Fade()), "categorical")
     x, y = torch.randn(30, 4), torch.randint(3, (30,))

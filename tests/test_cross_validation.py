@@ -18,7 +18,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.devices import normal_like
 from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import KFAC, Diagonal
-from lightning_marglik.likelihoods import Gaussian
+from lightning_marglik.likelihoods import Gaussian, Poisson
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import looks_trained
 from lightning_marglik.ranks import Ranks
@@ -207,3 +207,39 @@ def test_only_outputs_with_positions_need_a_second_derivative():
     assert log_evidence(model.net, loader(), likelihood="categorical").cross_validated
     failure = log_evidence(model, loader(), likelihood="categorical").cross_validation_failure
     assert "second derivative" in failure
+
+
+def test_the_value_of_a_mask_does_not_matter():
+    _, x, y = build("mlp", 60)
+
+    def score(value):
+        model = Net(
+            lambda m, x: m.rest(x).masked_fill((x > 0.5) & (torch.arange(4) == 3), value),
+            rest=mlp(outputs=4),
+        )
+        model.rest[2].weight.data *= 0
+        model.rest[2].weight.data += torch.linalg.lstsq(
+            model.rest[:2](x).detach(), 4 * F.one_hot(y, 4).float()
+        ).solution.T
+        return cross_validated(model, x, y)
+
+    found = [score(value) for value in (-1e4, -1e9, -torch.inf)]
+    assert [each.cross_validated for each in found] == approx([found[0].cross_validated] * 3)
+    assert found[0].cross_validated + 3 * found[0].cross_validated_stderr < found[0].log_likelihood
+
+
+def test_a_frozen_backbone_is_left_as_it_is(float64):
+    line, x, y, options = fitted_line(60)
+    backbone = nn.Sequential(nn.BatchNorm1d(4, eps=1e-12, affine=False))
+    whole, head = (cross_validated(m, x, y, 3, **options) for m in (backbone.append(line), line))
+    assert whole.cross_validated == approx(head.cross_validated, rel=1e-4)
+
+
+def test_a_rate_stays_positive():
+    x = torch.randn(80, 4)
+    model = nn.Sequential(nn.Linear(4, 1), nn.Softplus())
+    model[0].weight.data.fill_(2)
+    found = cross_validated(
+        model, x, torch.poisson(model(x).detach()), likelihood=Poisson(log_input=False)
+    )
+    assert found.log_likelihood - 30 < found.cross_validated < found.log_likelihood

@@ -164,3 +164,35 @@ def test_a_batch_is_refused_if_the_step_would_change_it_at_random():
     torch.testing.assert_close(posterior.outputs(X).mean, module(X))
     with pytest.raises(SetupError, match="input alone"):
         posterior.predict((X, Y))
+    with pytest.raises(SetupError, match="gradient"):
+        posterior.predict((X.clone().requires_grad_(), Y))
+
+
+@pytest.mark.parametrize("estimator", [Exact(), KFAC()], ids=lambda e: e.name)
+def test_a_lone_example_whose_dimension_is_squeezed_away(estimator):
+    module = Plain(Net(lambda m, x: m.rest(x).squeeze(), rest=mlp()))
+    posterior = posterior_of(module, None, estimator)
+    alone, among = (posterior.outputs(x).covariance_matrix for x in (X[:1], X[:5]))
+    torch.testing.assert_close(alone, among[:1])
+
+
+def test_pieces_that_are_padded_to_different_lengths_are_not_joined():
+    def trimmed(m, x):
+        return m.rest(x[:, : int(x[:, :, 0].count_nonzero(1).max())]).mT
+
+    x = torch.randn(384, 5, 4)
+    x[200:, 3:] = 0
+    module = Plain(Net(trimmed, rest=mlp()))
+    posterior = posterior_of(
+        module, DataLoader(TensorDataset(x[:32], torch.randint(3, (32, 5))), 16)
+    )
+    torch.testing.assert_close(posterior.outputs(x).mean, module(x))
+
+
+@pytest.mark.parametrize("method", ["relative", "laplace"])
+def test_masked_classes_stay_impossible_and_leave_the_gradient_finite(method):
+    mask = torch.tensor([0, 0, 0, -torch.inf])
+    posterior = posterior_of(Plain(Net(lambda m, x: m.rest(x) + mask, rest=mlp(outputs=4))))
+    found = posterior.predict(x := (9 * X[:8]).requires_grad_(), method=method)
+    assert not found.probs[:, 3].any()
+    assert torch.autograd.grad(found.log_prob(Y[:8]).sum(), x)[0].isfinite().all()

@@ -42,8 +42,10 @@ def test_the_results_are_the_same_and_few_batches_are_alive(monkeypatch):
                 sum(type(t) is torch.Tensor and t.shape[:1] == (7,) for t in gc.get_objects())
             )
 
-    expected = results()
-    monkeypatch.setattr(spool, "_ROOM", 0)
     module.net.register_forward_hook(count)
+    expected = results()
+    assert max(alive) < 40 * 5  # The batches and their tapes, and no graph.
+    alive.clear()
+    monkeypatch.setattr(spool, "_ROOM", 0)
     assert results() == approx(expected, rel=1e-4)
     assert 0 < max(alive) < 30

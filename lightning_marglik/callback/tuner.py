@@ -60,10 +60,12 @@ class MarginalLikelihoodTuner(Callback):
         burn_in: A float is a fraction of training, and an int a number of epochs. By default
             a tenth of training, and at most 2 epochs if the run may be stopped early.
         every_n_epochs: Between updates. By default 1 with an estimator of your choice. The
-            default one's updates are spread out to cost little, but a run gets at least 15.
+            default one's are spread out to cost little; giving this also makes each measure
+            the curvature.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
         hyper_steps: The hyper-optimizer's steps in one update.
-        max_examples: Sampled for one update, over all ranks, in whole batches. ``None`` takes all.
+        max_examples: Sampled for one update, over all ranks, in whole batches; fewer if each
+            takes over 128 KiB. ``None`` takes all.
         fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
         gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
         check_loss: ``False`` skips the check that the training loss is a declared likelihood's.

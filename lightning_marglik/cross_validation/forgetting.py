@@ -7,13 +7,13 @@ it is a fresh network whose layers have the trained one's scales.
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_marglik.curvature import Sample
-from lightning_marglik.curvature.isolation import set_until_exit
 from lightning_marglik.devices import generator
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective
@@ -70,9 +70,17 @@ def forget(
         elif name in origin.weights:
             weight.data = origin.weights[name].to(weight, copy=True)
     norms = [module for module in objective.model.modules() if isinstance(module, _BatchNorm)]
-    if norms and sample.batches[0].examples != 1:
-        with ExitStack() as stack:
+    if norms:
+        with ExitStack() as hooks:
             for norm in norms:
-                set_until_exit(stack, norm, "training", True)
-                set_until_exit(stack, norm, "momentum", 1.0)
+                hooks.enter_context(norm.register_forward_pre_hook(_measure))
             sample.run(objective, 0)
+
+
+@torch.no_grad()
+def _measure(norm: Any, args: tuple[Tensor, ...]) -> None:
+    """Renew its statistics, unless only frozen layers come before it."""
+    if norm.running_mean is not None and args[0].requires_grad and len(args[0]) > 1:
+        variance, mean = torch.var_mean(args[0].transpose(0, 1).flatten(1), 1)
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)

@@ -29,8 +29,7 @@ def by_products(curvature: Curvature, memory: float) -> Kernel:
 def by_matrix(draws: Iterable[tuple[Curvature, int]]) -> Kernel:
     """One matrix over the examples for all of their outputs, at one pass for each draw and seed.
 
-    It is the kernel of a random mixture of the outputs, which in a wide network is that of each
-    (Mohamadi, Bae and Sutherland, 2023).
+    It is the kernel of a random mixture of the outputs, which in a wide network is that of each.
     """
     grams = [_gram(curvature, seed) for curvature, seed in draws]
     centred = (g - g.mean(0) - g.mean(1, keepdim=True) + g.mean() for g in grams)

@@ -13,6 +13,8 @@ from lightning_marglik.curvature.linearization import output_root
 from lightning_marglik.curvature.survey import examples_of, is_live
 from lightning_marglik.devices import generator, widest_float
 from lightning_marglik.errors import SetupError
+from lightning_marglik.likelihoods import Poisson
+from lightning_marglik.residuals import is_free
 from lightning_marglik.term import Term, joined
 
 FOLDS = 6
@@ -22,6 +24,7 @@ class Outputs:
     """The outputs that the weights move, in the order of ``Products``' rows.
 
     Its methods take a row of such outputs for each fold, and a mask of those that count.
+    Logits that the network has masked stay as they are.
 
     Attributes:
         own: The network's.
@@ -39,7 +42,7 @@ class Outputs:
         for index, terms in enumerate(curvature.passes):
             for place, term in enumerate(terms):
                 if is_live(term):
-                    found.append((place, term.detached()))
+                    found.append((place, _unbounded(term.detached())))
                     rows, width = len(term.output), term.output[0].numel()
                     by_example.append(torch.arange(start, start + rows).repeat_interleave(width))
                     by_batch.append(torch.full((rows * width,), index))
@@ -58,7 +61,11 @@ class Outputs:
         self._terms = [(joined([t for _, t in group]), scales[group[0][0]]) for group in groups]
         outputs = [term.output.to(widest_float(device)) for term, _ in self._terms]
         self.own = torch.cat([output.flatten() for output in outputs])
-        self.constant = torch.cat([_means(output).flatten() for output in outputs])
+        free = [
+            is_free(t.output, t.likelihood.label_errors(t.output, t.target)) for t, _ in self._terms
+        ]
+        self._free = torch.cat([each.flatten() for each in free])
+        self.constant = torch.cat([*map(_means, outputs, free)])
         self.rows = sum(map(len, outputs))
         forms = {(place, term.output.shape[1:]) for place, term in found}
         is_vector = outputs[0][0].squeeze().ndim <= 1
@@ -77,13 +84,14 @@ class Outputs:
         """The log likelihood, with the network's own outputs elsewhere, and its gradient."""
         with torch.enable_grad():
             leaf = outputs.detach().requires_grad_()
-            terms = self._stacked(leaf.where(counted, self.own))
+            terms = self._stacked(leaf.where(counted & self._free, self.own))
             value = torch.stack([scale * term.log_likelihood() for term, scale in terms]).sum()
             return value.item(), torch.autograd.grad(value, leaf)[0]
 
     def curvature(self, outputs: Tensor, counted: Tensor, directions: Tensor) -> Tensor:
         """Of minus each fold's log likelihood, along its direction."""
         total = outputs.new_zeros(len(outputs), 1)
+        counted = counted & self._free
         terms = self._stacked(outputs.where(counted, self.own))
         for (term, scale), part in zip(terms, self._parts(directions * counted), strict=True):
             along = part.reshape(term.output.shape)
@@ -109,6 +117,14 @@ def _kind(placed: tuple[int, Term]) -> Hashable:
     return place, repr([settings, term.weight]), [x if x is None else x.shape[1:] for x in parts]  # type: ignore[return-value]
 
 
-def _means(output: Tensor) -> Tensor:
-    columns = output.shape[-1] if output.ndim > 1 else 1
-    return output.reshape(-1, columns).mean(0).expand(output.numel() // columns, -1)
+def _unbounded(term: Term) -> Term:
+    """A rate is fitted by its logarithm, which cannot leave the likelihood's domain."""
+    if not isinstance(term.likelihood, Poisson) or term.likelihood.log_input:
+        return term
+    return replace(term, output=term.output.clamp(min=1e-8).log(), likelihood=Poisson())
+
+
+def _means(output: Tensor, free: Tensor) -> Tensor:
+    shape = -1, output.shape[-1] if output.ndim > 1 else 1
+    sums, counts = (x.reshape(shape).sum(0) for x in (output.where(free, 0), free))
+    return (sums / counts.clamp(min=1)).repeat(output.numel() // len(sums))

@@ -150,7 +150,7 @@ def _condensed(term: Term) -> Term:
     mass = term.mass()[None]
     squares = term.weighted((output - paired(output, term.target)).square()).sum()
     residual = (squares / mass).nan_to_num(0).sqrt()
-    return replace(term, output=residual, target=0 * residual, example_weight=mass)
+    return replace(term.detached(), output=residual, target=0 * residual, example_weight=mass)
 
 
 def _joined(batches: Sequence[list[Term]]) -> list[list[Term]]:

@@ -26,6 +26,7 @@ from lightning_marglik.watching.recorder import Recorder
 _EXACT_SIDE = 4000
 _EXACT_WORK = 1e8  # Multiplications, to predict for one example.
 _FAMILIAR_EXAMPLES = 512
+_FAMILIAR_ROWS = 2**14  # Each output of an example takes a backward pass.
 _FAMILIAR_SHARE = 0.98
 
 
@@ -49,7 +50,8 @@ def fitted(trained: Trained, estimator: LogDetEstimator | None) -> Posterior:
 
 def _familiar_variance(curvature: Curvature, target: dict[str, Any], blocks: list[Block]) -> float:
     """One that nearly all training outputs stay below. The data may be sorted."""
-    every = math.ceil(curvature.survey().n_examples / _FAMILIAR_EXAMPLES)
+    rows, examples = (sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+    every = math.ceil(max(examples / _FAMILIAR_EXAMPLES, rows / _FAMILIAR_ROWS))
     sample = replace(curvature.sample, batches=curvature.sample.batches[::every])
     some = Curvature(curvature.objective, curvature.weights, sample)
     found = [variances(target, blocks, batch).flatten().cpu() for batch in some.leading("jacobian")]

@@ -57,6 +57,11 @@ class Inputs:
     def _for_step(cls, batch: Snapshot, model: nn.Module, route: Route | None) -> "Inputs":
         objective = Objective(model, Gaussian(1.0))
         if route and not hasattr(model, "marglik_step"):
+            if batch.keeps_graph:
+                raise SetupError(
+                    "A gradient cannot be followed through `training_step`. Give the network's "
+                    "input alone, without the targets."
+                )
             objective, (batch, again) = read_step(Objective(model, None), [batch] * 2, 0, False)
             pairs = zip(batch.tree.tensors, again.tree.tensors, strict=False)
             if not all(first.equal(second) for first, second in pairs):
@@ -66,13 +71,18 @@ class Inputs:
                 )
         return cls(batch, lambda part: objective.terms(part)[0].output)
 
-    def outputs(self, at_once: float) -> Iterator[Tensor]:
-        """With their graphs, for about ``at_once`` examples at a time if that changes nothing."""
+    def outputs(self, at_once: float, ndim: int) -> Iterator[Tensor]:
+        """With their graphs, for about ``at_once`` examples at a time if that changes nothing.
+
+        ``ndim`` is that of training's outputs.
+        """
         count = max(1, math.ceil((self.batch.examples or 0) / at_once))
         # The pieces are nearly equal: a lone last example would lose its dimension to `squeeze()`.
         for piece in self.batch.pieces(count if count == 1 or self._can_be_cut(count) else 1):
             with torch.enable_grad():
-                output = torch.atleast_1d(self.run(piece))
+                output = self.run(piece)
+                is_squeezed = piece.examples == 1 and output.ndim < ndim
+                output = torch.atleast_1d(output[None] if is_squeezed else output)
             yield output
 
     def _can_be_cut(self, count: int) -> bool:

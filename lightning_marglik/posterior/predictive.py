@@ -34,7 +34,7 @@ from lightning_marglik.reading.route import Route
 from lightning_marglik.term import Term
 from lightning_marglik.trees import tensors_in
 
-FORMAT = 2  # The first had no route, no form and no familiar variance.
+FORMAT = 2  # The first had no route and no form.
 _EXAMPLES_AT_ONCE = 128
 _NUMBERS_AT_ONCE = 2**25
 _MOST_BYTES = 4 * 2**30
@@ -96,7 +96,7 @@ class Posterior:
         Args:
             x: What ``forward`` takes: one argument, a tuple of them, or a dict of keywords. If the
                 step calls other modules instead, what it gives the first of them. Or a whole batch,
-                as the training loader gives it, with any targets.
+                as ``training_step`` gets it, with any targets.
             joint: Whether to correlate the examples. One example's outputs always are.
         """
         return Outputs(*self._moments(x, partial(_covariances, joint), is_whole=joint))
@@ -114,11 +114,17 @@ class Posterior:
             at_once = chunk(min(_EXAMPLES_AT_ONCE, max(4, fitting)), objective.device)
             parts = []
             with guarded(objective, self.names, Ranks(objective.device)) as weights:
-                for output in inputs.outputs(math.inf if is_whole else at_once):
+                for output in inputs.outputs(
+                    math.inf if is_whole else at_once, self.target["ndim"]
+                ):
                     term = Term(output, output, Gaussian(1.0))
                     batch = Linearization(term, 1.0, weights, "jacobian", None, finder)
                     with torch.set_grad_enabled(is_tracked):
                         parts.append((output.clone(), spread(self.blocks, batch)))
+            if (
+                len({output.shape[1:] for output, _ in parts}) > 1
+            ):  # Each was padded to its own length.
+                return self._moments(x, spread, is_whole=True)
             return [torch.cat(each).to(tensors[0].device) for each in zip(*parts, strict=True)]
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -137,7 +143,7 @@ class Posterior:
             raise SetupError(
                 f"{path} is not a posterior, as `save` writes it, of format {FORMAT} or less."
             )
-        state["target"].setdefault("familiar", 1e30)  # Format 1 knows of no input that is not.
+        state["target"] = {"familiar": 1e30, "ndim": 0} | state["target"]  # Format 1 lacks both.
         model = copy_of(model)
         model.load_state_dict(state.pop("model"))
         return cls(model, **state)

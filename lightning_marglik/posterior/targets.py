@@ -35,7 +35,10 @@ _PROBIT = 8 / math.pi  # The variance of the normal distribution that the sigmoi
 
 def described(term: Term) -> dict[str, Any]:
     """What kind of distribution a term's targets have, and its settings."""
+    return _kind(term) | {"ndim": term.output.ndim}
 
+
+def _kind(term: Term) -> dict[str, Any]:
     def value(setting: Setting) -> Tensor:
         return current(setting, term.output).detach().clone()
 
@@ -95,7 +98,7 @@ def predictive(
             return distributions.NegativeBinomial(shape, logits=log_rate - shape.log())
     # A tuned network is calibrated near its data. Only a variance beyond theirs is news.
     sharpness = (_PROBIT + target["familiar"]) / (_PROBIT + variance)
-    return over_labels(target, mean * sharpness.clamp(max=1))
+    return over_labels(target, _finite(mean) * sharpness.clamp(max=1))
 
 
 def is_over_labels(target: dict[str, Any]) -> bool:
@@ -112,7 +115,7 @@ def over_labels(target: dict[str, Any], logits: Tensor) -> distributions.Distrib
 
 def averaged(target: dict[str, Any], outputs: Outputs, samples: int) -> distributions.Distribution:
     """The mean of that over uncertain outputs. The draws are the same in every call."""
-    mean, root = outputs.mean, outputs.flat.scale_tril.to(outputs.mean)
+    mean, root = _finite(outputs.mean), outputs.flat.scale_tril.to(outputs.mean)
     noise = normal_like((samples, root.shape[-1]), mean, seed=0)
     is_binary = target["kind"] == "bernoulli"
     sums = []
@@ -125,6 +128,11 @@ def averaged(target: dict[str, Any], outputs: Outputs, samples: int) -> distribu
         sums.append(logs.logsumexp(-1))
     total = torch.stack(sums).logsumexp(0)
     return over_labels(target, total[0] - total[1] if is_binary else total)
+
+
+def _finite(logits: Tensor) -> Tensor:
+    """A mask of minus infinity would make every gradient NaN."""
+    return logits.clamp(min=-1e30)
 
 
 def variances(target: dict[str, Any], blocks: list[Block], batch: Linearization) -> Tensor:
