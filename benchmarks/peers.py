@@ -1,7 +1,7 @@
 """The same work in laplace-torch, BackPACK and curvlinops. Needs the ``peers`` extra."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from backpack import backpack, extend
@@ -9,7 +9,7 @@ from backpack.extensions import DiagGGNExact, DiagGGNMC
 from curvlinops import GGNLinearOperator
 from laplace import Laplace, marglik_training
 from laplace.curvature import CurvlinopsGGN
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -30,6 +30,13 @@ def by_laplace(
     )
     laplace.fit(Batched(range(sum(len(y) for _, y in batches))))
     return laplace.log_det_ratio.item()
+
+
+def posterior(net: nn.Module, loader: DataLoader, subset: str) -> Callable[[Tensor], Tensor]:
+    """From inputs to class probabilities, with K-FAC."""
+    laplace = Laplace(net, "classification", subset)
+    laplace.fit(loader)
+    return laplace
 
 
 def by_backpack(net: nn.Module, batches: list, sampled: bool) -> float:

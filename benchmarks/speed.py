@@ -9,12 +9,13 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import data, models, peers, runs
 from benchmarks.timing import gradient_pass, measure, random_batches, timed
@@ -22,7 +23,7 @@ from examples.vision import WideResNet
 from lightning_marglik import MarginalLikelihoodTuner, log_evidence
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.products import Products
-from lightning_marglik.estimators import KFAC, Auto, Diagonal, Exact, LogDetEstimator
+from lightning_marglik.estimators import KFAC, SLQ, Auto, Diagonal, Exact, LogDetEstimator
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from lightning_marglik.objective import Objective
@@ -177,8 +178,24 @@ def costs(args: argparse.Namespace) -> Rows:
     yield ["Ten times the depth: time", f"{deeper.seconds / base.seconds:.1f}×"]
 
 
-def lightning(net: nn.Module, train: TensorDataset, epochs: int, tune: bool = True) -> nn.Module:
-    module, tuner = models.Classifier(net), MarginalLikelihoodTuner()
+def predictions(args: argparse.Namespace) -> Rows:
+    train, test = data.images("fashion", 1000, 0, args.data_dir)
+    loader = DataLoader(train, 128)
+    for make, subset in product((models.mlp, models.cnn), ("last_layer", "all")):
+        module, tuner = models.Classifier(make(28)), MarginalLikelihoodTuner()
+        models.fit(module, train, 5, tuner)
+        x = test[: 1000 if subset == "last_layer" else 32][0]
+        ours = tuner.posterior(module, loader, estimator=KFAC(), subset=subset).predict
+        theirs = peers.posterior(module.net.eval(), loader, subset)
+        mine, peer = measure(partial(ours, x), partial(theirs, x), repeats=args.repeats)
+        label = f"{make.__name__.upper()}, {subset}, {len(x):,} inputs"
+        yield [label, f"{mine.seconds:.3f}", f"{peer.seconds / mine.seconds:.1f}×"]
+
+
+def lightning(
+    net: nn.Module, train: TensorDataset, epochs: int, tune: bool = True, **options: Any
+) -> nn.Module:
+    module, tuner = models.Classifier(net), MarginalLikelihoodTuner(**options)
     models.fit(module, train, epochs, *([tuner] if tune else []))
     return module
 
@@ -193,15 +210,19 @@ def whole_runs(args: argparse.Namespace) -> Rows:
     methods = partial(lightning, tune=False), lightning, peers.tuned_by_laplace
     for method in methods:
         run(method, models.mlp, 100, 3, 0)  # Imports and caches are paid for before the clock runs.
-    for task in (models.mlp, 1000, 60), (models.cnn, 1000, 60), (models.cnn, 60_000, 3):
+    tasks = (models.mlp, 1000, 60), (models.cnn, 1000, 60), (models.cnn, 60_000, 3)
+    by_slq = methods[0], partial(lightning, estimator=SLQ(), subset="last_layer")
+    for task, rivals in zip(
+        (*tasks, tasks[1]), (methods, methods, methods[:2], by_slq), strict=True
+    ):
         make, labels, epochs = task
-        rivals = methods if labels == 1000 else methods[:2]
         results = [[run(method, *task, seed) for method in rivals] for seed in args.seeds]
         means = torch.tensor(results).mean(0).tolist()
         cells = [f"{seconds:.1f} s ({nll:.3f})" for seconds, nll in means]
         untuned, tuned, *peer = (seconds for seconds, _ in means)
         yield [
-            f"{make.__name__.upper()}, {labels:,} labels, {epochs} epochs",
+            f"{make.__name__.upper()}, {labels:,} labels, {epochs} epochs"
+            + ", `SLQ()` on the last layer" * (rivals is by_slq),
             *cells[:2],
             f"{tuned / untuned:.2f}×",
             *([cells[2], f"{peer[0] / tuned:.1f}×"] if peer else ["not run", ""]),
@@ -219,6 +240,7 @@ TABLES = {
         "Gap in `log_det`",
     ],
     products: ["One GGN product", "In gradient steps", "Faster than curvlinops by", "Relative gap"],
+    predictions: ["`predict` with K-FAC", "Seconds", "Faster than laplace-torch by"],
     costs: ["Cost", "Measured"],
 }
 
