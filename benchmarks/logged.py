@@ -46,7 +46,7 @@ def run(recipe: recipes.Recipe, args: argparse.Namespace) -> dict[str, list[floa
     torch.manual_seed(0)
     module, tuner = (
         recipes.Module(recipe, recipe.decay),
-        MarginalLikelihoodTuner(),
+        MarginalLikelihoodTuner(every_n_epochs=3),  # Left to itself, it would not calibrate.
     )
     compare = Compare(tuner, list(zip(*(t.split(500) for t in train.tensors), strict=True)))
     models.fit(module, train, recipe.epochs, tuner, compare, batch_size=recipe.batch_size)

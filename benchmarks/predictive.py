@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from benchmarks import data, models, pretrained, recipes, runs
@@ -40,7 +40,7 @@ def by_peer(run: Run, x: Tensor) -> Distribution:
     """Its defaults: the last layer, K-FAC, a precision by its evidence, and the probit."""
     from laplace import Laplace
 
-    laplace = Laplace(run.module.net, "classification")
+    laplace = Laplace(nn.Sequential(nn.Identity(), run.module.net), "classification")
     laplace.fit(run.loader)
     laplace.optimize_prior_precision(pred_type="glm")
     return Categorical(torch.cat([laplace(part) for part in x.split(100)]))

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from functools import partial
+from math import hypot
 from statistics import median
 
 import torch
@@ -27,7 +28,7 @@ TESTS = 2000
 
 
 def scores(run: Run, args: argparse.Namespace) -> dict[str, float]:
-    """All are of the recipe's own likelihood, so a regression's noise is 1."""
+    """A regression's noise is 1. The evidence is K-FAC's, or a pretrained network's diagonal one."""
     module, recipe = run.module, run.module.recipe
     precision = run.tuner.hyperparameters["prior_precision"] if run.tuner else None
     evidence = partial(
@@ -38,8 +39,7 @@ def scores(run: Run, args: argparse.Namespace) -> dict[str, float]:
         prior_precision=precision or len(run.split.train) * module.decay,
         estimator=(Diagonal if recipe.is_pretrained else KFAC)(curvature="fisher"),
     )
-    is_fine_tuned = recipe.is_pretrained
-    initial = built(recipe, module.decay, args.seeds[0]).net if is_fine_tuned else None
+    initial = built(recipe, module.decay, args.seeds[0]).net if recipe.is_pretrained else None
     times = [time.process_time()]
     for cross_validate in False, True:
         found = evidence(cross_validate=cross_validate, initial=initial)
@@ -49,6 +49,7 @@ def scores(run: Run, args: argparse.Namespace) -> dict[str, float]:
         loss = as_likelihood(recipe.likelihood)(models.outputs(module, test[0]), test[1])
     return {key: getattr(found, key) for key in SCORES} | {
         "test": loss.item(),
+        "stderr": found.cross_validated_stderr,
         "cost": times[2] - 2 * times[1] + times[0],
         "epoch": run.epoch,
     }
@@ -82,7 +83,11 @@ def of_twins(args: argparse.Namespace) -> Iterator[list]:
             plain, tuned = (result(name, recipe, recipe.decay, x, args) for x in (False, True))
             if max(plain["test"], tuned["test"]) > 1.1 * min(plain["test"], tuned["test"]):
                 is_better = tuned["test"] < plain["test"]
-                picks = ("right" if (tuned[k] > plain[k]) == is_better else "wrong" for k in SCORES)
+                picks = ["right" if (tuned[k] > plain[k]) == is_better else "wrong" for k in SCORES]
+                difference = abs(tuned["cross_validated"] - plain["cross_validated"])
+                picks[0] += ", a tie" * (
+                    difference <= 1.96 * hypot(tuned["stderr"], plain["stderr"])
+                )
                 cost = f"{plain['cost'] / plain['epoch']:.0f}"
                 yield [f"{name}: {plain['test']:.3f}, {tuned['test']:.3f}", *picks, cost]
 

@@ -243,3 +243,11 @@ def test_a_rate_stays_positive():
         model, x, torch.poisson(model(x).detach()), likelihood=Poisson(log_input=False)
     )
     assert found.log_likelihood - 30 < found.cross_validated < found.log_likelihood
+
+
+def test_logits_with_a_large_mean_are_refitted():
+    x, model = torch.randn(90, 4).abs(), nn.Linear(4, 3, bias=False)
+    model.weight.data = 200 * torch.eye(3, 4) * torch.tensor([[1.0], [0.5], [0.3]])
+    found = cross_validated(model, x, model(x).argmax(1))
+    assert found.cross_validated < found.log_likelihood - 1
+    assert found.cross_validated_stderr < 30

@@ -28,7 +28,7 @@ class Outputs:
 
     Attributes:
         own: The network's.
-        constant: Their means, which know nothing of the inputs.
+        constant: Outputs that know nothing of the inputs: their means, or logits of zero.
         is_table: Whether they are one vector for each example, of ``own.numel() / rows`` numbers.
         rows: How many rows the terms have.
     """
@@ -61,11 +61,9 @@ class Outputs:
         self._terms = [(joined([t for _, t in group]), scales[group[0][0]]) for group in groups]
         outputs = [term.output.to(widest_float(device)) for term, _ in self._terms]
         self.own = torch.cat([output.flatten() for output in outputs])
-        free = [
-            is_free(t.output, t.likelihood.label_errors(t.output, t.target)) for t, _ in self._terms
-        ]
-        self._free = torch.cat([each.flatten() for each in free])
-        self.constant = torch.cat([*map(_means, outputs, free)])
+        errors = [term.likelihood.label_errors(term.output, term.target) for term, _ in self._terms]
+        self._free = torch.cat([each.flatten() for each in map(is_free, outputs, errors)])
+        self.constant = torch.cat([*map(_constant, outputs, errors)])
         self.rows = sum(map(len, outputs))
         forms = {(place, term.output.shape[1:]) for place, term in found}
         is_vector = outputs[0][0].squeeze().ndim <= 1
@@ -124,7 +122,9 @@ def _unbounded(term: Term) -> Term:
     return replace(term, output=term.output.clamp(min=1e-8).log(), likelihood=Poisson())
 
 
-def _means(output: Tensor, free: Tensor) -> Tensor:
-    shape = -1, output.shape[-1] if output.ndim > 1 else 1
-    sums, counts = (x.reshape(shape).sum(0) for x in (output.where(free, 0), free))
-    return (sums / counts.clamp(min=1)).repeat(output.numel() // len(sums))
+def _constant(output: Tensor, label_errors: Tensor | None) -> Tensor:
+    """The logits' means could be far enough out to leave no curvature."""
+    if label_errors is not None:
+        return output.new_zeros(output.numel())
+    means = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1).mean(0)
+    return means.repeat(output.numel() // len(means))

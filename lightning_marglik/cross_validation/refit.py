@@ -123,7 +123,7 @@ def _refitted(outputs: Outputs, kernel: Kernel, kept: Tensor, goal: float) -> Te
         direction, previous, size = ascent + memory * direction, slopes, _dot(ascent, slopes)
         length = _dot(direction, slopes) / outputs.curvature(point, kept, direction)
         step = (length * direction).nan_to_num(0, 0, 0)
-        for _ in range(_HALVINGS):
+        for _ in range(3 * _HALVINGS):
             reached, slopes = outputs.fit(point + step, kept)
             if reached > value:
                 break
