@@ -28,7 +28,7 @@ TESTS = 2000
 
 
 def scores(run: Run, args: argparse.Namespace) -> dict[str, float]:
-    """A regression's noise is 1. The evidence is K-FAC's, or a pretrained network's diagonal one."""
+    """A regression's noise is 1. The evidence is K-FAC's, or if pretrained the diagonal's."""
     module, recipe = run.module, run.module.recipe
     precision = run.tuner.hyperparameters["prior_precision"] if run.tuner else None
     evidence = partial(

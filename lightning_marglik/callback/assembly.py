@@ -18,7 +18,6 @@ from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
-from lightning_marglik.priors import BY_INPUT
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.tape import Tape
 from lightning_marglik.snapshots import Snapshot
@@ -135,17 +134,11 @@ def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDet
     estimator = settings.estimator
     if isinstance(estimator, ProbingEstimator):
         return estimator.for_updates()
-    is_scheduled = settings.every_n_epochs or settings.every_n_steps
-    is_watched = settings.is_fixed or logs.is_monitored(trainer)
     modules = [*objective.model.modules(), objective.likelihood]
     noises = [each.noise for each in modules if isinstance(each, Gaussian)]
     has_settings = any(h not in noises for h in objective.hyperparameters.values())
-    is_plain = settings.fixed_point and settings.prior not in BY_INPUT and not has_settings
-    if (
-        isinstance(estimator, Auto)
-        and is_plain
-        and not (is_scheduled or is_watched or estimator.precise)
-    ):
+    is_plain = settings.wants_only_decay and not (has_settings or logs.is_monitored(trainer))
+    if is_plain and isinstance(estimator, Auto) and not estimator.precise:
         return replace(estimator, frugal=True)
     return estimator
 

@@ -44,6 +44,13 @@ class Settings:
         """Whether the estimator is the tuner's choice. One that the user chose is not corrected."""
         return isinstance(self.estimator, Auto)
 
+    @property
+    def wants_only_decay(self) -> bool:
+        """Whether the prior and the schedule are the defaults, for which few updates suffice."""
+        prior = self.prior, self.prior_mean, self.apply, self.fixed_point
+        is_scheduled = self.every_n_epochs or self.every_n_steps
+        return prior == ("scalar", "zero", "missing", True) and not is_scheduled
+
     def __post_init__(self) -> None:
         if self.likelihood is not None:
             as_likelihood(self.likelihood)
