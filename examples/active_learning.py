@@ -7,18 +7,25 @@ import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
-from torch.distributions import Categorical
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples import demo
 from lightning_marglik import MarginalLikelihoodTuner, Posterior
+from lightning_marglik.estimators import KFAC
 
 
 def most_informative(posterior: Posterior, pool: Tensor, count: int) -> Tensor:
-    """Where the posterior's networks disagree most: the label's information about them."""
-    each = Categorical(logits=posterior.outputs(pool).sample((200,)))
-    disagreement = Categorical(each.probs.mean(0)).entropy() - each.entropy().mean(0)
-    return disagreement.topk(count).indices
+    """Where the posterior's networks disagree most, and on different questions."""
+    doubtful = posterior.predict(pool).entropy().topk(8 * count).indices
+    votes = posterior.outputs(pool[doubtful], joint=True).sample((2000,)).softmax(2)
+    votes, chosen = votes - votes.mean(0), []
+    for _ in range(count):
+        chosen.append(votes.square().sum((0, 2)).argmax())
+        told = torch.linalg.svd(votes[:, chosen[-1]], full_matrices=False).U[:, :2]
+        votes = votes - (told @ (told.T @ votes.flatten(1))).view_as(
+            votes
+        )  # Its label settles that.
+    return doubtful[torch.stack(chosen)]
 
 
 def errors(is_active: bool, seed: int, rounds: int, epochs: int) -> list[float]:
@@ -35,7 +42,7 @@ def errors(is_active: bool, seed: int, rounds: int, epochs: int) -> list[float]:
         found.append(100 * (model(x[test]).argmax(1) != y[test]).float().mean().item())
         chosen = torch.arange(20)
         if is_active:
-            chosen = most_informative(tuner.posterior(model, loader), x[pool], 20)
+            chosen = most_informative(tuner.posterior(model, loader, estimator=KFAC()), x[pool], 20)
         labelled = torch.cat([labelled, pool[chosen]])
         pool = pool[~torch.isin(pool, labelled)]
     return found

@@ -1,5 +1,6 @@
 """The distribution of a network's outputs."""
 
+import math
 from typing import Any
 
 import torch
@@ -39,7 +40,11 @@ class Outputs(distributions.Distribution):
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         """Draws that can be differentiated."""
-        draws = self.flat.rsample(sample_shape)
+        mean, root = self.flat.loc, self.flat.scale_tril
+        noise = torch.randn(
+            math.prod(sample_shape), *mean.shape, dtype=mean.dtype, device=mean.device
+        )
+        draws = mean + (root @ noise.movedim(0, -1)).movedim(-1, 0)  # One product for all draws.
         return draws.reshape(*sample_shape, *self._mean.shape).to(self._mean)
 
     def log_prob(self, value: Tensor) -> Tensor:
