@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import declared
-from lightning_marglik.likelihoods import Likelihood, as_likelihood
+from lightning_marglik.likelihoods import Gaussian, Likelihood, as_likelihood
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
 from lightning_marglik.reading.reader import Reader
@@ -80,6 +80,13 @@ class Objective:
     def values(self) -> dict[str, Tensor]:
         """The tensors that the declared hyperparameters hold now."""
         return {name: h.value for name, h in self.hyperparameters.items()}
+
+    @property
+    def noises(self) -> list[str]:
+        """The hyperparameters that are a Gaussian's noise."""
+        modules = [*self.model.modules(), self.likelihood]
+        noises = [each.noise for each in modules if isinstance(each, Gaussian)]
+        return [name for name, h in self.hyperparameters.items() if any(h is x for x in noises)]
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Write these values into the declared hyperparameters."""

@@ -16,7 +16,6 @@ from lightning_marglik.estimators.occasional import Occasional
 from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.tape import Tape
@@ -134,9 +133,7 @@ def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDet
     estimator = settings.estimator
     if isinstance(estimator, ProbingEstimator):
         return estimator.for_updates()
-    modules = [*objective.model.modules(), objective.likelihood]
-    noises = [each.noise for each in modules if isinstance(each, Gaussian)]
-    has_settings = any(h not in noises for h in objective.hyperparameters.values())
+    has_settings = objective.hyperparameters.keys() - objective.noises
     is_plain = settings.wants_only_decay and not (has_settings or logs.is_monitored(trainer))
     if is_plain and isinstance(estimator, Auto) and not estimator.precise:
         return replace(estimator, frugal=True)

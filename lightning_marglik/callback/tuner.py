@@ -238,8 +238,8 @@ class MarginalLikelihoodTuner(Callback):
         Args:
             model: The module that was tuned. The posterior keeps a copy.
             loader: The training data. It is read once. Beyond 64 MiB it waits in a temporary file.
-            estimator: ``Exact``, ``KFAC`` or ``Diagonal``. By default ``Exact`` up to a matrix
-                of side 4,000, and ``KFAC`` beyond.
+            estimator: ``Exact``, ``KFAC`` or ``Diagonal``. By default ``Exact`` while that is
+                small and quick to predict with, and ``KFAC`` beyond.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
         """
         with self._trained(model, loader, subset, f"posterior {estimator}") as task:

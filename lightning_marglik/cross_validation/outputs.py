@@ -20,7 +20,7 @@ from lightning_marglik.term import Term, joined
 FOLDS = 6
 
 
-class Outputs:
+class TrainingOutputs:
     """The outputs that the weights move, in the order of ``Products``' rows.
 
     Its methods take a row of such outputs for each fold, and a mask of those that count.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_marglik.cross_validation.forgetting import Origin, forget
 from lightning_marglik.cross_validation.kernels import Kernel, by_matrix, by_products
-from lightning_marglik.cross_validation.outputs import FOLDS, Outputs
+from lightning_marglik.cross_validation.outputs import FOLDS, TrainingOutputs
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
@@ -52,7 +52,7 @@ def cross_validated(
         shuffled = origin.to_shuffle(weights)
         trained = Curvature(objective, weights, sample)
         _require_room(trained, memory)
-        outputs, survey = Outputs(trained), trained.survey()
+        outputs, survey = TrainingOutputs(trained), trained.survey()
         _require_all(survey)
 
         def draws(repeat: int) -> Iterator[tuple[Curvature, int]]:
@@ -99,7 +99,7 @@ def _require_all(survey: Survey) -> None:
         )
 
 
-def _gap(outputs: Outputs, kernel: Kernel, left_out: Tensor) -> tuple[float, float]:
+def _gap(outputs: TrainingOutputs, kernel: Kernel, left_out: Tensor) -> tuple[float, float]:
     """How much worse the copy fits new examples than its own, and its own than the network."""
     goal = outputs.fit(outputs.own.expand(left_out.shape), left_out)[0]
     refitted = _refitted(outputs, kernel, ~left_out, goal)
@@ -111,7 +111,7 @@ def _gap(outputs: Outputs, kernel: Kernel, left_out: Tensor) -> tuple[float, flo
     return (outside - inside) * (FOLDS - 1) / FOLDS, max(0.0, inside)
 
 
-def _refitted(outputs: Outputs, kernel: Kernel, kept: Tensor, goal: float) -> Tensor:
+def _refitted(outputs: TrainingOutputs, kernel: Kernel, kept: Tensor, goal: float) -> Tensor:
     """Conjugate gradients in the weights (Polak and Ribière), seen through the outputs."""
     point = outputs.constant.expand(kept.shape)
     value, slopes = outputs.fit(point, kept)
@@ -136,7 +136,9 @@ def _refitted(outputs: Outputs, kernel: Kernel, kept: Tensor, goal: float) -> Te
     return point
 
 
-def _crossing(outputs: Outputs, kept: Tensor, goal: float, below: Tensor, above: Tensor) -> Tensor:
+def _crossing(
+    outputs: TrainingOutputs, kept: Tensor, goal: float, below: Tensor, above: Tensor
+) -> Tensor:
     for _ in range(_HALVINGS):
         middle = (below + above) / 2
         below, above = (middle, above) if outputs.fit(middle, kept)[0] < goal else (below, middle)

@@ -19,7 +19,7 @@ from lightning_marglik.term import Term
 
 def growth(term: Term, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The slope in each value of the outputs' logarithmic size, as the likelihood weighs them."""
-    if not (values and is_live(term)):
+    if not is_live(term):
         return {}
     with torch.no_grad():
         centred = term.output - term.output.mean(0)

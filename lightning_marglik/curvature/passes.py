@@ -131,11 +131,13 @@ class Passes:
 
     def _run(self, index: int) -> list[Term]:
         terms = self._sample.run(self._objective, index)
+        if not self._sample.amounts:
+            return terms
         values = {name: self._objective.values[name] for name in self._sample.amounts}
         if index not in self._growth:
             self._growth[index] = [growth(term, values) for term in terms]
         pairs = zip(terms, self._growth[index], strict=False)
-        return [without_growth(term, values, slopes) for term, slopes in pairs] if values else terms
+        return [without_growth(term, values, slopes) for term, slopes in pairs]
 
     def _keep(self, index: int, terms: list[Term]) -> None:
         saved = Graph(term.output for term in terms).saved_tensors()

@@ -71,6 +71,10 @@ class Curvature:
         """How many rows each linearization of each rank adds to the root of ``G``."""
         return [[size[kind in PER_OUTPUT] for size in rank] for rank in self.survey().sizes]
 
+    def n_rows(self, kind: str) -> int:
+        """How many that makes in all."""
+        return sum(map(sum, self.rows(kind)))
+
     def first_batch(self, kind: str) -> list[Linearization]:
         """Linearise this rank's first batch, if it has one, to look at the network.
 

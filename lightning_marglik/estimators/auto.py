@@ -72,7 +72,7 @@ class Auto(LogDetEstimator):
 
 
 def _exact_is_cheap(curvature: Curvature, growth: float, work: float) -> bool:
-    rows, examples = (growth * sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+    rows, examples = (growth * curvature.n_rows(kind) for kind in ("ggn", "fisher"))
     weights = curvature.n_weights
     if rows > _EXACT_OUTPUTS * examples or min(rows, weights) ** 2 * rows > work:
         return False

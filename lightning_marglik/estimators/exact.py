@@ -64,7 +64,7 @@ class Exact(LogDetEstimator):
 
     def in_weight_space(self, curvature: Curvature, growth: float = 1.0) -> bool:
         """Whether there are fewer weights than rows. Refuses if the smaller space is too large."""
-        rows = growth * sum(map(sum, curvature.rows(self.curvature)))
+        rows = growth * curvature.n_rows(self.curvature)
         rows = math.inf if self.curvature == "hessian" else rows
         side = min(curvature.n_weights, rows)
         stored = 0 if side < rows else rows * row_length(curvature)

@@ -1,13 +1,13 @@
 """K-FAC at a few of a run's updates, carried over to the others."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature
-from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
-from lightning_marglik.estimators.kfac import KFAC
+from lightning_marglik.estimators.base import LogDet
+from lightning_marglik.estimators.calibrated import AroundKFAC
 from lightning_marglik.priors import Precision
 
 CARRIED = "carried"
@@ -58,7 +58,7 @@ class Carried:
 
 
 @dataclass(kw_only=True)
-class Occasional(LogDetEstimator):
+class Occasional(AroundKFAC):
     """K-FAC at updates 1 and 4 and then at every sixth, or once a precision has moved thirtyfold.
 
     The effective parameters change slowly, and the decay depends far more on the weights' norm and
@@ -70,9 +70,6 @@ class Occasional(LogDetEstimator):
     @property
     def name(self) -> str:
         return f"KFAC({self.curvature}) now and then"
-
-    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
-        return replace(self._kfac().prepare(curvature, growth), estimator=self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         if curvature.hyperparameters or precision.ratios:
@@ -92,6 +89,3 @@ class Occasional(LogDetEstimator):
         return Carried(update, expires, curvature.n_weights, strengths.tolist(), *measured).at(
             strengths
         )
-
-    def _kfac(self) -> KFAC:
-        return KFAC(curvature=self.curvature, max_memory=self.max_memory)

@@ -132,7 +132,7 @@ class ProbingEstimator(LogDetEstimator):
         return bool((errors.mean(0) <= self.aim / 3 * traces.mean(0) + 1e-9).all())
 
     def _block_size(self, curvature: Curvature, growth: float = 1.0) -> int:
-        size = min(curvature.n_weights, growth * sum(map(sum, curvature.rows(self.curvature))))
+        size = min(curvature.n_weights, growth * curvature.n_rows(self.curvature))
         element = next(iter(curvature.weights.values())).element_size()
         per_probe = 2 * element * size * min(size, self.vectors_per_probe())
         self.require_memory(per_probe, '`KFAC()`, `subset="last_layer"` or fewer `max_examples`')

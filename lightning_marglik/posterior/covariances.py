@@ -76,7 +76,7 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
         factor = torch.linalg.cholesky(dense.matrix(dense.totals(curvature)) + diagonal.diag())
         return {"form": "dense", "names": names, "matrix": torch.cholesky_inverse(factor)}
     # Woodbury's identity: Σ = Λ⁻¹ - Λ⁻¹ Mᵀ (I + M Λ⁻¹ Mᵀ)⁻¹ M Λ⁻¹.
-    size = 3 * 8 * sum(map(sum, curvature.rows(estimator.curvature))) * curvature.n_weights
+    size = 3 * 8 * curvature.n_rows(estimator.curvature) * curvature.n_weights
     estimator.require_memory(size, '`KFAC()` or `subset="last_layer"`')
     batches = curvature.batches(estimator.curvature)
     own = torch.cat([column.joined(names) for batch in batches for column in batch.columns()])

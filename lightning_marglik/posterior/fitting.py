@@ -34,7 +34,7 @@ def fitted(trained: Trained, estimator: LogDetEstimator | None) -> Posterior:
     """By default exact while that is small, and K-FAC beyond."""
     model = copy_of(trained.laplace.objective.model)
     with trained.open() as (curvature, prior):
-        rows, examples = (sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+        rows, examples = (curvature.n_rows(kind) for kind in ("ggn", "fisher"))
         side = min(rows, curvature.n_weights)
         is_small = (
             side <= _EXACT_SIDE and side * curvature.n_weights * rows / examples <= _EXACT_WORK
@@ -50,7 +50,7 @@ def fitted(trained: Trained, estimator: LogDetEstimator | None) -> Posterior:
 
 def _familiar_variance(curvature: Curvature, target: dict[str, Any], blocks: list[Block]) -> float:
     """One that nearly all training outputs stay below. The data may be sorted."""
-    rows, examples = (sum(map(sum, curvature.rows(kind))) for kind in ("ggn", "fisher"))
+    rows, examples = (curvature.n_rows(kind) for kind in ("ggn", "fisher"))
     every = math.ceil(max(examples / _FAMILIAR_EXAMPLES, rows / _FAMILIAR_ROWS))
     sample = replace(curvature.sample, batches=curvature.sample.batches[::every])
     some = Curvature(curvature.objective, curvature.weights, sample)

@@ -121,9 +121,8 @@ class Posterior:
                     batch = Linearization(term, 1.0, weights, "jacobian", None, finder)
                     with torch.set_grad_enabled(is_tracked):
                         parts.append((output.clone(), spread(self.blocks, batch)))
-            if (
-                len({output.shape[1:] for output, _ in parts}) > 1
-            ):  # Each was padded to its own length.
+            shapes = {output.shape[1:] for output, _ in parts}
+            if len(shapes) > 1:  # Each piece was padded to its own length.
                 return self._moments(x, spread, is_whole=True)
             return [torch.cat(each).to(tensors[0].device) for each in zip(*parts, strict=True)]
 

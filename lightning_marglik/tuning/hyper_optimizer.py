@@ -15,7 +15,6 @@ from lightning_marglik.errors import NonFiniteError, SetupError
 from lightning_marglik.estimators import LogDet
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.laplace import Measurement
-from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.settings import Settings
@@ -46,10 +45,8 @@ class HyperOptimizer:
     ) -> None:
         self._settings = settings
         declared = objective.hyperparameters
-        outer = {name: h for name, h in declared.items() if name not in inner}
-        likelihoods = [*objective.model.modules(), objective.likelihood]
-        noises = [x.noise for x in likelihoods if isinstance(x, Gaussian) and settings.fixed_point]
-        self.left_out = {n: h.bounds for n, h in outer.items() if any(h is x for x in noises)}
+        noises = objective.noises if settings.fixed_point else []
+        self.left_out = {name: declared[name].bounds for name in noises if name not in inner}
         self._stepped = {name: h for name, h in declared.items() if name not in self.left_out}
         if not settings.fixed_point:
             self._stepped[PRIOR] = Hyperparameter(precision, positive=True)
