@@ -1,5 +1,7 @@
 """Real data sets, split and standardised with training statistics only."""
 
+import re
+from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +56,18 @@ def overlaid(name: str, labels: int, seed: int, data_dir: Path) -> Split:
     return Split(*map(pairs, images(name, 2 * labels, seed, data_dir)))
 
 
+def outlines(name: str, labels: int, seed: int, data_dir: Path) -> Split:
+    """Images under noise. A pixel's label is its image's class if it is bright, and 10 if not."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def segmented(part: TensorDataset) -> TensorDataset:
+        x, y = part[:1000]
+        noisy = x + 0.5 * torch.randn(x.shape, generator=generator)
+        return TensorDataset(noisy, y[:, None, None].where(x[:, 0] > 0, 10))
+
+    return Split(*map(segmented, images(name, labels, seed, data_dir)))
+
+
 def table(name: str, labels: int, seed: int, data_dir: Path, raw_targets: bool = False) -> Split:
     """A UCI regression table, or scikit-learn's ``"diabetes"``, with standardised columns."""
     if name == "diabetes":
@@ -100,6 +114,17 @@ def texts(model: str, labels: int, seed: int, _: Path) -> Split:
     options = {"truncation": True, "max_length": 16, "padding": True, "return_tensors": "pt"}
     ids = AutoTokenizer.from_pretrained(model)(list(text), **options).input_ids
     parts = _drawn(ids, torch.tensor(y), labels, torch.Generator().manual_seed(seed))
+    return Split(*(TensorDataset(*part) for part in parts))
+
+
+def next_words(vocabulary: int, labels: int, seed: int, _: Path) -> Split:
+    """Runs of 16 words of those docstrings, and the word after each. Rare words share one id."""
+    from examples.text_classifier import paragraphs
+
+    words = re.findall(r"\w+|\S", " ".join(text for text, _ in paragraphs()).lower())
+    ids = {word: i for i, (word, _) in enumerate(Counter(words).most_common(vocabulary - 1), 1)}
+    runs = torch.tensor([ids.get(word, 0) for word in words]).unfold(0, 17, 16)
+    parts = _drawn(runs[:, :-1], runs[:, 1:], labels, torch.Generator().manual_seed(seed))
     return Split(*(TensorDataset(*part) for part in parts))
 
 

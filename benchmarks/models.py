@@ -107,6 +107,46 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(x).flatten(2).mT + self.positions).mean(1))
 
 
+class GPT2(nn.Module):
+    """Hugging Face's, untrained and with two narrow layers. The words are along dimension 1."""
+
+    def __init__(self, vocabulary: int) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        sizes = {"n_positions": 16, "n_embd": 64, "n_layer": 2, "n_head": 2}
+        ends = {"bos_token_id": 0, "eos_token_id": 0}
+        self.model = GPT2LMHeadModel(GPT2Config(vocab_size=vocabulary, **sizes, **ends))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.model(ids, use_cache=False).logits.mT
+
+
+class UNet(nn.Module):
+    """Two levels, with BatchNorm and transposed convolutions."""
+
+    def __init__(self, classes: int, width: int = 8) -> None:
+        super().__init__()
+
+        def block(*sides: int) -> nn.Module:
+            return nn.Sequential(nn.Conv2d(*sides, 3, 1, 1), nn.BatchNorm2d(sides[1]), nn.ReLU())
+
+        widths = width, 2 * width, 4 * width
+        self.down = nn.ModuleList(block(*sides) for sides in pairwise([1, *widths]))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[1::-1])
+        self.merge = nn.ModuleList(block(2 * w, w) for w in widths[1::-1])
+        self.head = nn.Conv2d(width, classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([up(x), skips.pop()], 1))
+        return self.head(x)
+
+
 class Classifier(L.LightningModule):
     """Adam at a constant rate, or SGD with momentum and a cosine schedule."""
 

@@ -233,6 +233,12 @@ SUITE = {
     "CIFAR-10, the same with crops and flips": Recipe(
         _CIFAR, five_convolutions, *_SGD, 20, crops_and_flips=True
     ),
+    "Fashion, U-Net": Recipe(
+        partial(data.outlines, "fashion", 200), partial(models.UNet, 11), AdamW, 1e-2, 20, 20
+    ),
+    "docstrings, GPT-2": Recipe(
+        partial(data.next_words, 1000, 400), partial(models.GPT2, 1000), AdamW, 2e-3, 20, 20
+    ),
     "ResNet-18, probe": Recipe(
         partial(pretrained.resnet_features, 500),
         partial(nn.Linear, 512, 10),

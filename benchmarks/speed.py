@@ -92,6 +92,12 @@ def contests() -> Iterator[tuple[str, Work, Work]]:
         if name in ("MLP", "transformer"):
             last = partial(own, Exact(), "last_layer"), partial(laplace, "last_layer", "full")
             yield f"{name}: exact last layer; laplace-torch", *last
+        if name in ("MLP", "CNN"):
+            yield (
+                f"{name}: exact last layer, 256 examples; laplace-torch",
+                partial(ours, net, batches[:2], Exact(), "last_layer"),
+                partial(peers.by_laplace, net, batches[:2], "last_layer", "full"),
+            )
 
 
 def estimators(args: argparse.Namespace) -> Rows:

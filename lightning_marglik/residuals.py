@@ -52,17 +52,17 @@ def watch_residuals(
 
     Call both inside ``guarded``, on every rank.
     """
-    if prior.mean:  # Their offsets from it have a scale.
-        scale_free = ()
-    weights, means = curvature.weights, _RunningMeans()
+    # With a mean, the offsets from it have a scale.
+    weights = {n: w for n, w in curvature.weights.items() if prior.mean or n not in scale_free}
+    means = _RunningMeans()
 
     def of_batch(terms: list[Term]) -> list[dict[str, Tensor]]:
         return [
-            _sums(term, partial(means.add, i), weights, prior, scale_free) if is_live(term) else {}
+            _sums(term, partial(means.add, i), weights, prior) if is_live(term) else {}
             for i, term in enumerate(terms)
         ]
 
-    depth = _depth(curvature, scale_free)
+    depth = _depth(curvature, {name: w for name, w in weights.items() if w.ndim > 1})
     return partial(_summed_up, curvature, curvature.passes.alongside(of_batch), depth)
 
 
@@ -92,10 +92,8 @@ def _summed_up(
     )
 
 
-def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
+def _depth(curvature: Curvature, matrices: Mapping[str, Tensor]) -> float:
     """``zᵀ J θ / zᵀ z`` over the matrices, for the outputs ``z`` on each rank's first batch."""
-    weights = curvature.weights
-    others = [name for name, weight in weights.items() if weight.ndim < 2 or name in scale_free]
     outputs = [
         (t.output, is_free(t.output, t.likelihood.label_errors(t.output, t.target)))
         for t in curvature.passes.first()
@@ -103,7 +101,7 @@ def _depth(curvature: Curvature, scale_free: Collection[str]) -> float:
     ]
     sums = curvature.total(
         {
-            "growth": _inner(_gradients(z, z.where(free, 0), weights), weights, without=others),
+            "growth": _inner(_gradients(z, z.where(free, 0), matrices), matrices, z),
             "size": z.where(free, 0).square().sum(),
         }
         for z, free in outputs
@@ -134,7 +132,6 @@ def _sums(
     mean_so_far: Callable[[Tensor, Tensor], Tensor],
     weights: Mapping[str, Tensor],
     prior: Prior,
-    scale_free: Collection[str],
 ) -> dict[str, Tensor]:
     likelihood = term.likelihood
     target = term.target.detach()
@@ -145,18 +142,19 @@ def _sums(
     is_far = likelihood.is_far_from_zero(target)
     if is_far:  # A passing error in that mean would swamp the rest.
         slopes = slopes - slopes.mean(0)
-    gradients = _gradients(term.output, -slopes, weights)
-    pull = _inner(gradients, weights, without=scale_free)
+    gradients = _gradients(term.output, slopes, weights)
+    pull = -_inner(gradients, weights, slopes)
     errors = likelihood.label_errors(term.output, target)
     constant = mean_so_far(term.output.detach(), is_free(term.output, errors))
-    sizes = torch.zeros_like(pull) if errors is None else term.weighted(errors.abs())
+    sizes = torch.zeros_like(pull) if errors is None else errors.abs()
+    weighted = sizes if errors is None else term.weighted(sizes)
     sums = {
         "pull": pull,
-        "pull_from_mean": pull - _inner(gradients, prior.mean) if prior.mean else pull,
+        "pull_from_mean": pull + _inner(gradients, prior.mean, slopes) if prior.mean else pull,
         "misfit": misfit.detach(),
         "constant_misfit": factor * term.weighted(likelihood.misfit(constant, target)).sum(),
-        "squares": (sizes if errors is None else sizes * errors.abs()).sum(),
-        "sizes": sizes.sum(),
+        "squares": (weighted * sizes).sum(),
+        "sizes": weighted.sum(),
     }
     if is_far:
         numbers = target.to(pull)
@@ -173,14 +171,14 @@ def _sums(
 def _gradients(
     output: Tensor, direction: Tensor, weights: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
+    if not weights:
+        return {}
     slopes = torch.autograd.grad(
         output, [*weights.values()], direction, retain_graph=True, materialize_grads=True
     )
     return {name: slope.to_dense() for name, slope in zip(weights, slopes, strict=True)}
 
 
-def _inner(
-    gradients: Mapping[str, Tensor], points: Mapping[str, Tensor], without: Collection[str] = ()
-) -> Tensor:
-    products = [(g * points[name]).sum() * (name not in without) for name, g in gradients.items()]
-    return torch.stack(products).sum()
+def _inner(gradients: Mapping[str, Tensor], points: Mapping[str, Tensor], like: Tensor) -> Tensor:
+    products = [(g * points[name]).sum() for name, g in gradients.items()]
+    return torch.stack([like.new_zeros(()), *products]).sum()

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_marglik.callback import logs, trainers
+from lightning_marglik.callback.budget import Budget
 from lightning_marglik.callback.parts import Parts
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
@@ -31,9 +32,6 @@ from lightning_marglik.watching.loss_watch import LossWatch
 from lightning_marglik.watching.reservoir import Draw, Reservoir, most_examples
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.size import counted, require_certain
-
-_BUDGET = 0.02  # The share of training that updates may add, beyond the fewest that a run gets.
-_MOST_BUDGET = 0.15  # The most examples that frugal updates see, for each one trained on.
 
 
 def assembled(
@@ -63,21 +61,17 @@ def assembled(
             survey = curvature.survey()
             _require_size(trainer, settings, survey, step.index)
             require_used(objective.hyperparameters, _differentiated(curvature))
-            reservoir = Reservoir(
-                settings.seed,
-                ranks.agree(
-                    most_examples(
-                        settings.max_examples, first.batches[0], survey.n_examples / ranks.size
-                    )
-                ),
-                survey.n_data,
-                survey.n_examples,
-                bool(settings.n_data),
-                ranks.size,
-            )
+            each = survey.n_examples / ranks.size
+            most = ranks.agree(most_examples(settings.max_examples, first.batches[0], each))
+            sizes = survey.n_data, survey.n_examples, bool(settings.n_data), ranks.size
+            reservoir = Reservoir(settings.seed, most, *sizes)
             growth = reservoir.n_examples / survey.n_examples
             estimator = _estimator(trainer, settings, objective)
             plan = estimator.prepare(curvature, growth)
+            budget = Budget(schedule.epochs, survey)
+            if isinstance(plan.estimator, Occasional) and most:
+                estimator = replace(plan.estimator, examples=budget.curvature)
+                reservoir = Reservoir(settings.seed, int(min(most, budget.sample)), *sizes)
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
         factor = survey.loss_factor
         if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
@@ -116,12 +110,10 @@ def assembled(
     n_examples = reservoir.n_examples
     schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
     if settings.chooses_estimator:
-        cost = (plan.passes * n_examples + plan.overhead) / survey.n_data
-        # Each update moves a loss's settings only so far, so they need many.
         has_settings = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
         is_frugal = isinstance(plan.estimator, Occasional)
-        least = is_frugal * n_examples / survey.n_data / _MOST_BUDGET
-        schedule.space_out(cost if has_settings else cost / _BUDGET, least)
+        least = budget.frugal_interval(n_examples) if is_frugal else 0
+        schedule.space_out(budget.interval(plan, n_examples, bool(has_settings)), least)
     sampling = f"on {n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))

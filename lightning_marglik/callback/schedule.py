@@ -22,6 +22,7 @@ class Schedule:
     once, by its own end or by the next one's start, and its update is owed until it has run.
 
     Attributes:
+        epochs: The run's length, or infinity if it is not known.
         owed: The epochs whose update has not run yet.
         is_late: Whether one has had to wait.
         is_urgent: Whether the last update wants the next one soon.
@@ -31,7 +32,7 @@ class Schedule:
     def __init__(self, trainer: Trainer, settings: Settings, saved: dict[str, Any] | None) -> None:
         self._trainer = trainer
         self._every_n_steps = settings.every_n_steps
-        self._epochs, self._steps = _length(trainer)
+        self.epochs, self._steps = _length(trainer)
         self._is_open_ended = _may_stop_early(trainer)
         self._burn_in = self._limits_of_burn_in(settings.burn_in)
         self._short_until = (0.0, 0.0)
@@ -60,7 +61,7 @@ class Schedule:
         trainer = self._trainer
         batches, step = self._short_until
         is_short = self._batches_seen < batches and trainer.global_step < step
-        is_last_epoch = trainer.current_epoch + 1 >= self._epochs and trainer.is_last_batch
+        is_last_epoch = trainer.current_epoch + 1 >= self.epochs and trainer.is_last_batch
         is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
         return bool(self.owed) and (is_ending or not is_short)
 
@@ -97,10 +98,10 @@ class Schedule:
         """Unless the user chose, update every ``cost`` epochs, but 15 times or more.
 
         Unless it ``is_urgent``, they are also the ``least`` epochs apart, as far as that leaves
-        6 of them, or 3 in a very short run.
+        6 of them, or 3 in a very short run. Such a run makes none after its last epoch.
         """
-        if not self._is_chosen and (math.isfinite(self._epochs) or self._steps == math.inf):
-            left = self._epochs - self._burn_in[0]
+        if not self._is_chosen and (math.isfinite(self.epochs) or self._steps == math.inf):
+            left = self.epochs - self._burn_in[0]
             self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _USUAL_UPDATES)))
             self._least = math.ceil(min(least, left / 3, max(3, left / 6)))
 
@@ -145,17 +146,17 @@ class Schedule:
 
     def problem(self) -> str | None:
         """Why no update would affect training, if that can be known now."""
-        if self._epochs <= self._burn_in[0] < math.inf:
+        if self.epochs <= self._burn_in[0] < math.inf:
             return (
                 f"training ends within the burn-in of {self._burn_in[0]:g} epochs; lower `burn_in`"
             )
         if self._every_n_steps and self._steps < self._every_n_steps:
             return f"training ends after {self._steps:g} steps; lower `every_n_steps`"
-        if not self._every_n_steps and self._epochs <= self._burn_in[0] // 1 + 1 < math.inf:
+        if not self._every_n_steps and self.epochs <= self._burn_in[0] // 1 + 1 < math.inf:
             return "the only update comes when training is over; set `every_n_steps`"
         if (
             not self._every_n_steps
-            and self._epochs == math.inf == self._trainer.num_training_batches
+            and self.epochs == math.inf == self._trainer.num_training_batches
         ):
             return "its first epoch may never end; set `every_n_steps`"
         return None
@@ -169,19 +170,20 @@ class Schedule:
         """In epochs and in steps. Burn-in ends with whichever is passed first."""
         if burn_in is None:
             most = _OPEN_ENDED_BURN_IN if self._is_open_ended else math.inf
-            return min(most, _BURN_IN * self._epochs), _BURN_IN * self._steps
+            return min(most, _BURN_IN * self.epochs), _BURN_IN * self._steps
         if isinstance(burn_in, int) or burn_in == 0:
             return burn_in, math.inf
-        if min(self._epochs, self._steps) == math.inf:
+        if min(self.epochs, self._steps) == math.inf:
             raise SetupError(
                 f"`burn_in={burn_in}` is a fraction of training, which has no set length. Set "
                 "`max_epochs` or `max_steps`, or give `burn_in` in whole epochs."
             )
-        return burn_in * self._epochs, burn_in * self._steps
+        return burn_in * self.epochs, burn_in * self._steps
 
     def _is_turn_of(self, epoch: int) -> bool:
         since = epoch - (self._first or 0)
-        return since % self._interval(since) == 0
+        is_idle = self._least and since and self.epochs <= epoch + 1
+        return since % self._interval(since) == 0 and not is_idle
 
     def _interval(self, epochs_since_burn_in: int) -> int:
         """A run that may stop at any time starts with close updates, and then spreads them."""

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_marglik.curvature.autograd.sites import Site, only_site, plain_linear
+from lightning_marglik.curvature.autograd.layers import is_fused_bias
+from lightning_marglik.curvature.autograd.sites import Site, plain_linear, sweep
 from lightning_marglik.curvature.linearization import Linearization
 
 
@@ -15,15 +16,9 @@ def lone_linear(batch: Linearization) -> Site | None:
     """The site, if the weights are one Linear layer that sees each example once."""
     first, *others = (batch.sites.get(name) for name in batch.weights)
     matrix = plain_linear(first)
-    biases = [only_site(sites) for sites in others]
-    if not matrix or not matrix.is_as_in_linear or len(biases) > 1:
+    if not matrix or not matrix.is_as_in_linear or len(others) > 1:
         return None
-    node = matrix.rule.node
-    shape = matrix.rule.shape[1:]
-    is_its_bias = all(
-        b and not b.path and (b.rule.node, b.rule.shape) == (node, shape) for b in biases
-    )
-    return matrix if is_its_bias else None
+    return matrix if all(is_fused_bias(sites, matrix) for sites in others) else None
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,9 @@ class Features:
             if not site or any(each.shape[1] != batch.shape[1] for each in deltas[:1]):
                 return None
             biases = len(batch.weights) - 1
-            deltas.append(torch.stack([c.delta(site).flatten(1) for c in batch.columns()], 1))
+            output, readers = batch.term.output, [(site.rule.node, site.rows)]
+            columns = [sweep(output, each, readers)[0] for each in batch.directions()]
+            deltas.append(torch.stack(columns, 1).flatten(2))
             inputs.append(F.pad(site.inputs().flatten(1), (0, biases), value=1))
         return cls(torch.cat(deltas), torch.cat(inputs), bool(biases)) if deltas else None
 

@@ -71,6 +71,10 @@ class Passes:
     def __iter__(self) -> Iterator[list[Term]]:
         return self._from(0)
 
+    def only(self, indices: Collection[int]) -> Iterator[list[Term]]:
+        """The terms of some batches. Those between them that have never run are surveyed."""
+        return self._from(0, indices)
+
     def first(self) -> list[Term]:
         """The first batch's terms, if this rank has a batch."""
         return self._terms(0) if self._sample.batches else []
@@ -100,9 +104,12 @@ class Passes:
         self._kept = {}
         self._latest = {}
 
-    def _from(self, start: int) -> Iterator[list[Term]]:
+    def _from(self, start: int, wanted: Collection[int] | None = None) -> Iterator[list[Term]]:
         for index in range(start, len(self._sample.batches)):
-            yield self._terms(index)
+            if wanted is None or index in wanted:
+                yield self._terms(index)
+            elif index == len(self.surveyor):
+                self._terms(index)
             if index:  # The first batch's graph stays until the next is built, to be looked at.
                 self._latest.clear()
             self._sample.tick()

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ class Curvature:
         weights: The weights that the outputs depend on, by name.
         hyperparameters: The tensors in which an estimator owes the gradient, by name.
         ranks: Each holds a part of the sample.
+        places: The indices of this rank's batches that ``G`` is summed over.
         memory: What the estimator left in ``LogDet.memory`` at the run's previous update.
     """
 
@@ -38,6 +39,7 @@ class Curvature:
         self.sample = sample
         self.ranks = sample.ranks
         self.memory = sample.memory
+        self.places: Collection[int] = range(len(sample.batches))
         self.passes = Passes(objective, weights, sample)
         self._finders: dict[int, SiteFinder] = defaultdict(SiteFinder)
         self._scales: list[float] | None = None
@@ -106,6 +108,18 @@ class Curvature:
         unscaled._scales = [1.0]
         return unscaled
 
+    def thinned(self, examples: float) -> tuple["Curvature", float]:
+        """``G`` from evenly spaced batches with about that many examples, and their share of all.
+
+        Only sums over :meth:`batches` are thinned, and they are not scaled up to make up for it.
+        """
+        sizes = [batch.counted or 1 for batch in self.sample.batches]
+        total = sum(self.ranks.gather(sum(sizes)))
+        count = max(1, round(len(sizes) * min(1.0, examples / total)))
+        thinned = copy.copy(self)
+        thinned.places = {i * len(sizes) // count for i in range(min(count, len(sizes)))}
+        return thinned, sum(self.ranks.gather(sum(sizes[i] for i in thinned.places))) / total
+
     def without_hyperparameters(self) -> "Curvature":
         """The same ``G``, for an estimate that owes no gradient."""
         constant = copy.copy(self)
@@ -115,7 +129,7 @@ class Curvature:
     def _each(self, make: Callable[..., R], kind: str, first_only: bool) -> Iterator[R]:
         scales = repeat(1.0) if first_only else self._scales or self.survey().scales
         draw = self._sign_stream()
-        for terms in [self.passes.first()] if first_only else self.passes:
+        for terms in [self.passes.first()] if first_only else self.passes.only(self.places):
             yield from (
                 make(
                     index, term, scale, self.weights, kind, draw(term) if kind == "fisher" else None

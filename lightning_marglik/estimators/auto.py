@@ -6,7 +6,8 @@ from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import has_second_derivative
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
 from lightning_marglik.estimators.calibrated import Calibrated
-from lightning_marglik.estimators.exact import Exact, row_length
+from lightning_marglik.estimators.exact import Exact
+from lightning_marglik.estimators.example_space import row_length
 from lightning_marglik.estimators.kfac import KFAC
 from lightning_marglik.estimators.occasional import Occasional
 from lightning_marglik.estimators.slq import SLQ

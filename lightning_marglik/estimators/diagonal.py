@@ -1,11 +1,13 @@
 """The diagonal of the curvature."""
 
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature, Linearization
+from lightning_marglik.curvature.autograd.layers import is_fused_bias
 from lightning_marglik.curvature.autograd.rules import Product
 from lightning_marglik.curvature.autograd.sites import plain_linear
 from lightning_marglik.estimators.base import AdditiveEstimator, Plan, Statistics, add_to
@@ -37,25 +39,34 @@ class Diagonal(AdditiveEstimator):
         return Plan(self)
 
     def statistics(self, batch: Linearization) -> Statistics:
+        """A plain Linear has the same inputs in every column, and its bias the same gradients."""
         diagonals: Statistics = {}
-        outputs: Statistics = {}  # A plain Linear's inputs are the same in every column.
+        outputs: Statistics = {}
         linear = {name: site for name, uses in batch.sites.items() if (site := plain_linear(uses))}
-        others = [name for name in batch.sites if name not in linear]
-        for column in batch.columns():
-            for name, site in linear.items():
-                delta = column.delta(site)
-                add_to(outputs, name, delta * delta)
+        at_node = {site.rule.node: name for name, site in linear.items()}
+        biases = {
+            name: matrix
+            for name, uses in batch.sites.items()
+            if uses and (matrix := at_node.get(uses[0].rule.node))
+            if is_fused_bias(uses, linear[matrix])
+        }
+        others = [name for name in batch.sites if name not in linear and name not in biases]
+        visitors = {site: partial(_add_square, outputs, name) for name, site in linear.items()}
+        for column in batch.columns(others, visitors):
             for name in others:
                 add_to(diagonals, name, column.squares(name))
         for name, site in linear.items():
             squares = outputs[name].flatten(1).T @ site.inputs().flatten(1).square()
-            diagonals[name] = site.to_weight(
-                cast(Product, site.rule).as_operand(squares[None, None])
-            )[0]
-        return diagonals
+            operand = cast(Product, site.rule).as_operand(squares[None, None])
+            diagonals[name] = site.to_weight(operand)[0]
+        return diagonals | {name: outputs[of].flatten(1).sum(0) for name, of in biases.items()}
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
         parts = [
             (diagonal / precision[name]).log1p().sum() for name, diagonal in statistics.items()
         ]
         return torch.stack(parts).sum()
+
+
+def _add_square(sums: Statistics, name: str, delta: Tensor) -> None:
+    sums[name] = sums[name].addcmul(delta, delta) if name in sums else delta * delta

@@ -1,6 +1,7 @@
 """K-FAC at a few of a run's updates, carried over to the others."""
 
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,7 +64,13 @@ class Occasional(AroundKFAC):
 
     The effective parameters change slowly, and the decay depends far more on the weights' norm and
     the residuals. An estimate that owes a gradient is always measured.
+
+    Attributes:
+        examples: The most of the sample to measure on. 256 give about the count of 2,048 where
+            weights are shared over positions, and a sixth less in wide dense layers.
     """
+
+    examples: float = math.inf
 
     errs_high = True
 
@@ -83,7 +90,8 @@ class Occasional(AroundKFAC):
             strengths, curvature.n_weights
         ):
             return carried.at(strengths)
-        found = self._kfac().estimate(curvature, precision)
+        thinned, share = curvature.thinned(self.examples)
+        found = self._kfac().estimate(thinned, replace(precision, values=share * precision.values))
         expires = min(_GROWTH * update, update + _MOST_USES)
         measured = found.value, found.effective_parameters.tolist(), found.fallbacks
         return Carried(update, expires, curvature.n_weights, strengths.tolist(), *measured).at(

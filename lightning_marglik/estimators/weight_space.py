@@ -1,7 +1,6 @@
 """The dense curvature, with a row for each weight."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,8 @@ from torch import Tensor
 from lightning_marglik.curvature import Linearization
 from lightning_marglik.curvature.last_layer import Features
 from lightning_marglik.devices import widest_float
-from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to, require_finite
+from lightning_marglik.estimators.base import AdditiveEstimator, Statistics, add_to
+from lightning_marglik.estimators.cholesky import RelativeLogDet
 from lightning_marglik.priors import Precision
 
 
@@ -18,6 +18,8 @@ class WeightSpace(AdditiveEstimator):
     """Sums ``G`` itself, in float64."""
 
     weights: dict[str, Tensor]
+
+    needs_only_ratio = True
 
     def statistics(self, batch: Linearization) -> Statistics:
         dtype = widest_float(batch.term.output.device)
@@ -35,41 +37,27 @@ class WeightSpace(AdditiveEstimator):
 
     def matrix(self, statistics: Statistics) -> Tensor:
         """``G``, with the weights flattened and joined in order."""
+        matrix, places = self._in_any_order(statistics)
+        return matrix[places][:, places]
+
+    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
+        matrix, places = self._in_any_order(statistics)
+        diagonal = precision.per_element(self.weights).to(matrix)
+        return RelativeLogDet.apply(matrix, diagonal[places.argsort()])
+
+    def _in_any_order(self, statistics: Statistics) -> tuple[Tensor, Tensor]:
+        """``G``, and each weight's row in it. In pairs, a bias follows its output's weights."""
         if "pairs" not in statistics:
-            return statistics["ggn"]
+            return statistics["ggn"], torch.arange(len(statistics["ggn"]))
         outputs, inputs = next(iter(self.weights.values())).shape
         side = statistics["pairs"].shape[1]
         first, second = torch.triu_indices(outputs, outputs)
         pair = torch.empty(outputs, outputs, dtype=torch.long)
         pair[first, second] = pair[second, first] = torch.arange(len(first))
-        blocks = statistics["pairs"].view(-1, side, side)[pair].transpose(1, 2)
-        places = torch.arange(outputs * side).view(outputs, side)
-        order = torch.cat([places[:, :inputs].flatten(), places[:, inputs:].flatten()])
-        return blocks.reshape(len(order), -1)[order][:, order] + statistics.get("ggn", 0)
-
-    def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
-        std = precision.per_element(self.weights).rsqrt()
-        return _LogDetPlusIdentity.apply(self.matrix(statistics) * torch.outer(std, std))
-
-
-def log_det_and_inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Of ``I + matrix``, which overwrites ``matrix``."""
-    matrix.diagonal().add_(1)
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    value = torch.where(failed == 0, 2 * factor.diagonal().log().sum(), torch.nan)
-    require_finite(value)
-    return value, torch.cholesky_inverse(factor)
-
-
-class _LogDetPlusIdentity(torch.autograd.Function):
-    """Its gradient is one inverse, which costs a third of differentiating the factorisation."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        value, inverse = log_det_and_inverse(matrix.clone())
-        ctx.save_for_backward(inverse)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return slope * ctx.saved_tensors[0]
+        rows = pair[:, None] * side + torch.arange(side)[:, None]
+        matrix = statistics["pairs"][rows].view(outputs * side, -1)
+        grid = torch.arange(outputs * side).view(outputs, side)
+        places = torch.cat([grid[:, :inputs].flatten(), grid[:, inputs:].flatten()])
+        if "ggn" in statistics:
+            return matrix[places][:, places] + statistics["ggn"], places.sort().values
+        return matrix, places

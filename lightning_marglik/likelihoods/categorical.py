@@ -8,7 +8,8 @@ from torch import Tensor
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.likelihoods.base import LinearMap, softmax_root
-from lightning_marglik.likelihoods.classes import OverClasses, hardened
+from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.likelihoods.labels import Labels
 
 
 class Categorical(OverClasses):
@@ -42,32 +43,28 @@ class Categorical(OverClasses):
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return _weighted_log_prob(logits, self._shares(labels))
+        return self._counted(labels, logits).mean(logits.log_softmax(-1))
 
     def misfit(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return -_weighted_log_prob(logits, hardened(labels) * current(self.weight, labels))
+        return -labels.hardened().times(current(self.weight, output)).mean(logits.log_softmax(-1))
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         logits, labels, dim = self.read(output, target)
-        scale = self._shares(labels).sum(-1, keepdim=True).sqrt()
+        scale = self._counted(labels, logits).total[..., None].sqrt()
         return softmax_root(logits.log_softmax(-1), dim, scale)
 
     def mass(self, output: Tensor, target: Tensor) -> Tensor:
         return self.masses(output, target).sum()
 
     def masses(self, output: Tensor, target: Tensor) -> Tensor:
-        return (self.read(output, target)[1] * current(self.weight, output)).sum(-1)
+        return self.read(output, target)[1].times(current(self.weight, output)).total
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return self._shares(labels).sum(-1) * torch.logsumexp(power * logits.log_softmax(-1), -1)
+        each = torch.logsumexp(power * logits.log_softmax(-1), -1)
+        return self._counted(labels, logits).total * each
 
-    def _shares(self, labels: Tensor) -> Tensor:
+    def _counted(self, labels: Labels, logits: Tensor) -> Labels:
         """What each class's log probability counts for."""
-        smoothed = labels.lerp(labels.mean(-1, keepdim=True), self.label_smoothing)
-        return smoothed * current(self.weight, labels)
-
-
-def _weighted_log_prob(logits: Tensor, shares: Tensor) -> Tensor:
-    return (shares * logits.log_softmax(-1).masked_fill(shares == 0, 0)).sum(-1)
+        return labels.smoothed(self.label_smoothing, logits).times(current(self.weight, logits))

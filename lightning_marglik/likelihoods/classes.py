@@ -2,16 +2,10 @@
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import multiclass_accuracy
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods.base import Likelihood
-
-
-def hardened(labels: Tensor) -> Tensor:
-    """Each position's likeliest label, or none where it is ignored. Classes are last."""
-    likeliest = labels.argmax(-1, keepdim=True)
-    return torch.zeros_like(labels).scatter(-1, likeliest, labels.any(-1, True).to(labels))
+from lightning_marglik.likelihoods.labels import Labels
 
 
 class OverClasses(Likelihood):
@@ -30,33 +24,30 @@ class OverClasses(Likelihood):
         # Sequence lengths vary, and one may happen to equal the number of classes.
         self._last_dim: int | None = None
 
-    def read(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Logits and label probabilities with the classes last, and where the classes were.
-
-        An ignored position has probability zero for every class.
-        """
+    def read(self, output: Tensor, target: Tensor) -> tuple[Tensor, Labels, int]:
+        """The logits with the classes last, the labels, and where the classes were."""
         dim = self.find_classes(output, target)
         logits = output.movedim(dim, -1)
         if target.shape == output.shape:
-            return logits, target.movedim(dim, -1).to(output.dtype), dim
+            return logits, Labels.soft(target.movedim(dim, -1).to(output.dtype)), dim
         index = target.reshape(*logits.shape[:-1], 1)
         observed = index != self.ignore_index
-        labels = index == torch.arange(logits.shape[-1], device=index.device)
-        if (observed & ~labels.any(-1, keepdim=True)).any():
+        classes = index.long().clamp(0, logits.shape[-1] - 1)
+        if (observed & (classes != index)).any():
             raise SetupError(
                 f"Targets must be class indices below {logits.shape[-1]} or `ignore_index` "
                 f"({self.ignore_index}), got values from {target.min()} to {target.max()}."
             )
-        return logits, (labels & observed).to(output.dtype), dim
+        return logits, Labels(classes, observed.to(output.dtype)), dim
 
     def count(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.read(output, target)[1].any(-1).sum().to(output.dtype)
+        return self.read(output, target)[1].is_observed.sum().to(output.dtype)
 
     def masses(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.read(output, target)[1].any(-1).to(output.dtype)
+        return self.read(output, target)[1].is_observed.to(output.dtype)
 
     def require_meaningful(self, output: Tensor, target: Tensor) -> None:
-        if not (output.numel() and (output >= 0).all()):
+        if not (output.numel() and output.min() >= 0):
             return
         if ((output.sum(self.find_classes(output, target)) - 1).abs() < 1e-4).all():
             raise SetupError(
@@ -67,13 +58,14 @@ class OverClasses(Likelihood):
 
     def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return hardened(labels) - logits.softmax(-1) * labels.any(-1, keepdim=True)
+        hard = labels.hardened()
+        return hard.added_to(logits.softmax(-1) * -hard.shares)
 
     def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        classes = labels.argmax(-1).where(labels.any(-1), -1)
-        options = {"average": "micro", "ignore_index": -1, "validate_args": False}
-        return multiclass_accuracy(logits.argmax(-1), classes, logits.shape[-1], **options)  # type: ignore[arg-type]
+        classes, shares = labels.hardened()
+        is_right = logits.max(-1, keepdim=True).indices == classes
+        return (is_right * shares).sum() / shares.sum().clamp(min=1)
 
     def find_classes(self, output: Tensor, target: Tensor) -> int:
         """The dimension of ``output`` that holds the classes."""
@@ -82,18 +74,19 @@ class OverClasses(Likelihood):
             options = [self.class_dim]
         options = [dim for dim in options if output.ndim > 1 and output.shape[dim] > 1]
         if target.shape != output.shape:
-            shape = target.squeeze().shape
-            options = [dim for dim in options if output.select(dim, 0).squeeze().shape == shape]
+            shape = _squeezed(target.shape)
+            options = [dim for dim in options if _squeezed(output.shape, dim) == shape]
         elif len(options) > 1:
             options = [dim for dim in options if self._could_be_classes(target, dim)]
+        if len(options) == 1:
+            self._last_dim = options[0]
+            return options[0]
         shapes = f"outputs {tuple(output.shape)} and targets {tuple(target.shape)}"
         if not options:
             raise SetupError(
                 f"Found no dimension of classes in {shapes}. For one logit per label use "
                 '`likelihood="bernoulli"`; otherwise reshape them in `marglik_step`.'
             )
-        if len(options) == 1:
-            self._last_dim = options[0]
         if self._last_dim is None:
             raise SetupError(
                 f"The classes could be dimension 1 or -1 of {shapes}. "
@@ -104,3 +97,8 @@ class OverClasses(Likelihood):
     def _could_be_classes(self, target: Tensor, dim: int) -> bool:
         total = target.sum(dim)
         return bool((((total - 1).abs() < 1e-2) | (total == 0)).all())
+
+
+def _squeezed(shape: torch.Size, without: int | None = None) -> list[int]:
+    left_out = None if without is None else without % len(shape)
+    return [size for dim, size in enumerate(shape) if size != 1 and dim != left_out]

@@ -36,22 +36,22 @@ class NormalizedLoss(OverClasses):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(at_least_float32(output), target)
-        return (labels * self.losses(logits)).sum() / labels.sum().clamp(min=1)
+        return labels.mean(self.losses(logits)).sum() / labels.total.sum().clamp(min=1)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return (labels * self._log_probs(logits)).sum(-1)
+        return labels.mean(self._log_probs(logits))
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return labels.sum(-1) * torch.logsumexp(power * self._log_probs(logits), -1)
+        return labels.total * torch.logsumexp(power * self._log_probs(logits), -1)
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         with torch.enable_grad():
             logits, labels, dim = self.read(output, target)
             logits = logits if logits.requires_grad else logits.detach().requires_grad_()
             losses = self.losses(logits)
-        observed = labels.sum(-1, keepdim=True).sqrt()
+        observed = labels.total[..., None].sqrt()
         if self.normalize:
             root = softmax_root((-losses).log_softmax(-1), -1, observed)
         else:
@@ -109,8 +109,8 @@ class FromLoss(NormalizedLoss):
         if target.shape == output.shape:
             return super().forward(output, target)
         logits, labels, _ = self.read(at_least_float32(output), target)
-        observed = labels.sum(-1).flatten()
-        losses = self._call(logits.flatten(0, -2), labels.argmax(-1).flatten())
+        observed = labels.total.flatten()
+        losses = self._call(logits.flatten(0, -2), labels.classes.flatten())
         return (observed * losses).sum() / observed.sum().clamp(min=1)
 
     def losses(self, logits: Tensor) -> Tensor:

@@ -123,5 +123,6 @@ def _with_shares(part: Part) -> tuple[FoundTerm, Tensor]:
 def _soft_target(term: FoundTerm, share: Tensor) -> Tensor:
     likelihood: Likelihood = term.likelihood
     if isinstance(likelihood, Categorical):
-        return share[..., None] * likelihood.read(term.output.detach(), term.target)[1]
+        logits, labels, _ = likelihood.read(term.output.detach(), term.target)
+        return share[..., None] * labels.added_to(torch.zeros_like(logits))
     return share * term.target

@@ -1,5 +1,7 @@
 """The default does little work, and more only where that is needed or asked for."""
 
+from itertools import pairwise
+
 import lightning as L
 import pytest
 import torch
@@ -45,7 +47,8 @@ def test_wrong_labels_get_close_updates(measured, monkeypatch):
     for wrong in 0, 0.6:
         module = Plain(mlp(inputs=64, outputs=10), optimizer=MOMENTUM)
         found.append(tuned(module, digits(300, wrong)[0], {"max_epochs": 15}, burn_in=3).history)
-    assert len(found[1]) > 1.5 * len(found[0])
+    gaps = [{b["epoch"] - a["epoch"] for a, b in pairwise(history)} for history in found]
+    assert gaps == [{3}, {3, 1}]
 
 
 def test_a_resumed_run_carries_the_same_estimate(measured, tmp_path):

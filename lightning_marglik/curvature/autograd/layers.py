@@ -14,7 +14,7 @@ from lightning_marglik.curvature.autograd.rules import (
     Matmul,
     Product,
 )
-from lightning_marglik.curvature.autograd.sites import Site
+from lightning_marglik.curvature.autograd.sites import Site, only_site
 
 
 class Layer(NamedTuple):
@@ -51,6 +51,14 @@ def find_layers(sites: Mapping[str, list[Site] | None]) -> dict[str, Layer]:
                 bias = None
             layers[name] = Layer(bias, groups, (inputs + bool(bias), outputs))
     return layers
+
+
+def is_fused_bias(sites: list[Site] | None, matrix: Site) -> bool:
+    """Whether a weight is only added to each output of that ``matrix``, in one operation."""
+    bias = only_site(sites)
+    place = matrix.rule.node, matrix.rule.output_shape[1:]
+    is_there = bias and not bias.path and (bias.rule.node, bias.rule.shape) == place
+    return bool(bias and is_there and matrix.is_as_in_linear and _is_added(bias))
 
 
 class InputShape(NamedTuple):

@@ -193,8 +193,8 @@ def sweep(
     It is one backward pass, which skips the weights. A gradient is read as the pass reaches it,
     so that only the readings stay in memory.
     """
-    if not readers:
-        return []
+    if all(node is output.grad_fn for node, _ in readers):  # As for a last layer.
+        return [read(at_least_float32(cotangent)) for _, read in readers]
     edges = [GradientEdge(node, 0) for node, _ in readers]
     readings: dict[int, Tensor] = {}
 

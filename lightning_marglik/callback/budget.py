@@ -1,0 +1,43 @@
+"""How much of training's work the default's updates may add. It is counted in examples."""
+
+from dataclasses import dataclass
+
+from lightning_marglik.curvature.survey import Survey
+from lightning_marglik.estimators import Plan
+
+_BEYOND_THE_FEWEST = 0.02  # The share of training that further updates may add.
+_ALL_SAMPLES = 0.15  # The most that frugal updates see together, for each example trained on.
+_SAMPLE = 1 / 60  # Of the run, for one update.
+_SAMPLE_OF_AN_EPOCH = 1 / 6  # The residuals' noise grows with the data that they stand for.
+_CURVATURE = 1 / 128  # Of the run, for one estimate.
+_FEWEST_LABELS = 256
+_FEWEST_EXAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For a run of this many ``epochs``, which may be infinite, over data like the ``survey``'s."""
+
+    epochs: float
+    survey: Survey
+
+    @property
+    def sample(self) -> float:
+        """The examples that a frugal update reads the residuals of."""
+        n_data = self.survey.n_data
+        fewest = max(_FEWEST_EXAMPLES, _FEWEST_LABELS * n_data / self.survey.n_observations)
+        return max(fewest, n_data * max(_SAMPLE_OF_AN_EPOCH, _SAMPLE * self.epochs))
+
+    @property
+    def curvature(self) -> float:
+        """Those among them on which it measures the curvature."""
+        return max(_FEWEST_EXAMPLES, _CURVATURE * self.survey.n_data * self.epochs)
+
+    def interval(self, plan: Plan, n_examples: int, has_settings: bool) -> float:
+        """The epochs that pay for one update. Each moves a loss's settings only so far."""
+        cost = (plan.passes * n_examples + plan.overhead) / self.survey.n_data
+        return cost if has_settings else cost / _BEYOND_THE_FEWEST
+
+    def frugal_interval(self, n_examples: int) -> float:
+        """The fewest epochs between frugal updates on that many examples."""
+        return n_examples / self.survey.n_data / _ALL_SAMPLES
