@@ -21,7 +21,6 @@ from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import NonFiniteError, numerical_failures
 from lightning_marglik.estimators import LogDet, LogDetEstimator
 from lightning_marglik.evidence import Evidence
-from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Patterns, Precision, Prior, layer_of, matching
 
@@ -224,24 +223,25 @@ def _module_of(name: str) -> str:
 def _log_det(
     curvature: Curvature, precision: Precision, estimator: LogDetEstimator
 ) -> tuple[LogDet, str | None]:
-    noise = _sole_noise(curvature) if estimator.curvature != "empirical_fisher" else None
-    if noise is None:
+    with torch.enable_grad():
+        factor = _common_factor(curvature) if estimator.curvature in ("ggn", "fisher") else None
+    if factor is None:
         return _scaled_up(curvature, precision, estimator)
-    # G is proportional to 1 / σ², which spares the pass for the gradient.
     result, scaling = _scaled_up(curvature.without_hyperparameters(), precision, estimator)
-    slope = -2 * result.effective_parameters.sum() / curvature.hyperparameters[noise].detach()
-    return replace(result, gradient={noise: slope}), scaling
+    leaves = curvature.hyperparameters
+    weight = (result.count / factor).detach()
+    slopes = torch.autograd.grad(factor, [*leaves.values()], weight, materialize_grads=True)
+    return replace(result, gradient=dict(zip(leaves, slopes, strict=True))), scaling
 
 
-def _sole_noise(curvature: Curvature) -> str | None:
-    """The name of the only hyperparameter, if it is one noise level that all terms share."""
-    declared = curvature.objective.hyperparameters
-    if len(declared) != 1 or curvature.survey().inner:
+def _common_factor(curvature: Curvature) -> Tensor | None:
+    """What all of ``G`` is proportional to, such as ``1 / σ²``, if nothing else in it is tuned."""
+    objective = curvature.objective
+    if (factor := objective.common_factor()) is None or not factor.requires_grad:
         return None
-    ((name, noise),) = declared.items()
-    likelihoods = [term.likelihood for terms in curvature.survey().terms for term in terms]
-    is_shared = all(type(each) is Gaussian and each.noise is noise for each in likelihoods)
-    return name if all(curvature.ranks.gather(is_shared)) and noise.value.numel() == 1 else None
+    survey = curvature.survey()
+    is_shared = all(t.likelihood is objective.likelihood for terms in survey.terms for t in terms)
+    return factor if all(curvature.ranks.gather(is_shared)) and not survey.inner else None
 
 
 def _scaled_up(

@@ -88,6 +88,13 @@ class Objective:
         noises = [each.noise for each in modules if isinstance(each, Gaussian)]
         return [name for name, h in self.hyperparameters.items() if any(h is x for x in noises)]
 
+    def common_factor(self) -> Tensor | None:
+        """The likelihood's, if there are hyperparameters and all of them are its own."""
+        held = self.hyperparameters.values()
+        if not (held and self.likelihood and {*declared(self.likelihood).values()} == {*held}):
+            return None
+        return self.likelihood.common_factor(next(iter(held)).value)
+
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Write these values into the declared hyperparameters."""
         for name, value in values.items():

@@ -13,7 +13,7 @@ from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
-from lightning_marglik.estimators.occasional import Occasional
+from lightning_marglik.estimators.occasional import Occasional, OccasionalKFAC
 from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
@@ -69,9 +69,9 @@ def assembled(
             estimator = _estimator(trainer, settings, objective)
             plan = estimator.prepare(curvature, growth)
             budget = Budget(schedule.epochs, survey)
-            if isinstance(plan.estimator, Occasional) and most:
+            if isinstance(plan.estimator, OccasionalKFAC) and most:
                 estimator = replace(plan.estimator, examples=budget.curvature)
-                reservoir = Reservoir(settings.seed, int(min(most, budget.sample)), *sizes)
+                reservoir = Reservoir(settings.seed, round(min(most, budget.sample)), *sizes)
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
         factor = survey.loss_factor
         if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
@@ -110,10 +110,12 @@ def assembled(
     n_examples = reservoir.n_examples
     schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
     if settings.chooses_estimator:
-        has_settings = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
+        # An update moves a loss's settings only so far, and decay toward a mean soon does harm.
+        stepped = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
         is_frugal = isinstance(plan.estimator, Occasional)
-        least = budget.frugal_interval(n_examples) if is_frugal else 0
-        schedule.space_out(budget.interval(plan, n_examples, bool(has_settings)), least)
+        interval = budget.interval(plan, n_examples, needs_many=bool(stepped) and not is_frugal)
+        needs_few = is_frugal and not (stepped or state.prior.mean)
+        schedule.space_out(interval, budget.frugal_interval(n_examples) if needs_few else 0)
     sampling = f"on {n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
@@ -125,7 +127,8 @@ def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDet
     estimator = settings.estimator
     if isinstance(estimator, ProbingEstimator):
         return estimator.for_updates()
-    has_settings = objective.hyperparameters.keys() - objective.noises
+    others = objective.hyperparameters.keys() - objective.noises
+    has_settings = others and objective.common_factor() is None
     is_plain = settings.wants_only_decay and not (has_settings or logs.is_monitored(trainer))
     if is_plain and isinstance(estimator, Auto) and not estimator.precise:
         return replace(estimator, frugal=True)

@@ -33,10 +33,10 @@ class Budget:
         """Those among them on which it measures the curvature."""
         return max(_FEWEST_EXAMPLES, _CURVATURE * self.survey.n_data * self.epochs)
 
-    def interval(self, plan: Plan, n_examples: int, has_settings: bool) -> float:
-        """The epochs that pay for one update. Each moves a loss's settings only so far."""
+    def interval(self, plan: Plan, n_examples: int, needs_many: bool) -> float:
+        """The epochs that pay for one update. A run that ``needs_many`` pays more for them."""
         cost = (plan.passes * n_examples + plan.overhead) / self.survey.n_data
-        return cost if has_settings else cost / _BEYOND_THE_FEWEST
+        return cost if needs_many else cost / _BEYOND_THE_FEWEST
 
     def frugal_interval(self, n_examples: int) -> float:
         """The fewest epochs between frugal updates on that many examples."""

@@ -9,11 +9,12 @@ from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact
 from lightning_marglik.estimators.example_space import row_length
 from lightning_marglik.estimators.kfac import KFAC
-from lightning_marglik.estimators.occasional import Occasional
+from lightning_marglik.estimators.occasional import OccasionalExact, OccasionalKFAC
 from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.priors import Precision
 
 _EXACT_WORK = 5e9  # Multiplications: a fraction of a second on one core.
+_SLIGHT_WORK = 1e7  # Less than the pass over the sample that every update makes.
 _EXACT_OUTPUTS = 32
 _SLQ_WEIGHTS = 5_000_000
 
@@ -23,7 +24,7 @@ class Auto(LogDetEstimator):
     """Picks an estimator from the sizes of the model and the data, never from the clock.
 
     1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
-       outputs.
+       outputs. If it is ``frugal``, and that work is not slight, at a few of a run's updates.
     2. If it is ``frugal``, :class:`KFAC` on the sampled Fisher, at a few of a run's updates.
     3. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds nearly all
        the data, there are at most 5 million weights, and no hyperparameter is inside the network.
@@ -59,9 +60,10 @@ class Auto(LogDetEstimator):
         survey = curvature.survey()
         memory = self.max_memory
         if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
-            return Exact(max_memory=memory)
+            is_occasional = self.frugal and not _exact_is_cheap(curvature, growth, _SLIGHT_WORK)
+            return (OccasionalExact if is_occasional else Exact)(max_memory=memory)
         if self.frugal:
-            return Occasional(curvature="fisher", max_memory=memory)
+            return OccasionalKFAC(curvature="fisher", max_memory=memory)
         sees_all = 1.1 * growth * survey.n_examples >= survey.n_data
         is_small = curvature.n_weights <= _SLQ_WEIGHTS
         suits_slq = self.precise or (sees_all and is_small and not survey.inner)

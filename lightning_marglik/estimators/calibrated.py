@@ -66,18 +66,8 @@ class Calibration:
         )
 
 
-class AroundKFAC(LogDetEstimator):
-    """An estimator that starts from K-FAC, and so has its limits and its cost."""
-
-    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
-        return replace(self._kfac().prepare(curvature, growth), estimator=self)
-
-    def _kfac(self) -> KFAC:
-        return KFAC(curvature=self.curvature, max_memory=self.max_memory)
-
-
 @dataclass(kw_only=True)
-class Calibrated(AroundKFAC):
+class Calibrated(LogDetEstimator):
     """K-FAC, corrected by its ratio to a quick SLQ estimate.
 
     K-FAC is two or more times too high, but the ratio changes slowly, and most in a run's first
@@ -88,6 +78,9 @@ class Calibrated(AroundKFAC):
     @property
     def name(self) -> str:
         return f"KFAC({self.curvature}) calibrated by SLQ"
+
+    def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
+        return replace(self._kfac().prepare(curvature, growth), estimator=self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         rough = self._kfac().estimate(curvature, precision)
@@ -103,6 +96,9 @@ class Calibrated(AroundKFAC):
         accurate = quick.estimate(curvature.without_hyperparameters(), precision)
         calibration = _compared(accurate, rough, update, curvature.n_weights)
         return replace(calibration.correct(rough), products=accurate.products)
+
+    def _kfac(self) -> KFAC:
+        return KFAC(curvature=self.curvature, max_memory=self.max_memory)
 
 
 def _compared(accurate: LogDet, rough: LogDet, update: int, n_weights: int) -> Calibration:

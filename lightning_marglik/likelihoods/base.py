@@ -29,6 +29,13 @@ class Likelihood(nn.Module, ABC):
         ``v`` and ``R v`` have the shape of ``output``. ``R`` does not mix examples.
         """
 
+    def common_factor(self, like: Tensor) -> Tensor | None:
+        """One number that the curvature is proportional to, if settings act only through it.
+
+        It spares an estimator the pass for their gradient. It has the dtype and device of ``like``.
+        """
+        return None
+
     def start_from(self, target: Tensor) -> None:
         """Give default settings a start that suits a fit's first targets."""
 

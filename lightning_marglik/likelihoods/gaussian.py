@@ -67,6 +67,11 @@ class Gaussian(Likelihood):
         log_width = (2 * math.pi * self._std_for(output).square()).log()
         return ((1 - power) * log_width - power.log()) / 2
 
+    def common_factor(self, like: Tensor) -> Tensor | None:
+        noise = current(self.noise, like)
+        is_plain = type(self).hessian_root is Gaussian.hessian_root and noise.numel() == 1
+        return noise.reshape(()) ** -2 if is_plain else None
+
     def usual_loss(self, output: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(output, paired(output, target))
 

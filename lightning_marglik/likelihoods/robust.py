@@ -65,6 +65,12 @@ class AroundTheOutput(Likelihood):
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         return self.information(self._scale_for(output)).sqrt().mul
 
+    def common_factor(self, like: Tensor) -> Tensor | None:
+        if type(self).hessian_root is not AroundTheOutput.hessian_root:
+            return None
+        information = self.information(current(self.scale, like))
+        return information.reshape(()) if information.numel() == 1 else None
+
     def _scale_at(self, spread: float) -> float:
         return spread
 

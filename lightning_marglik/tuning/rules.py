@@ -21,6 +21,7 @@ _LEAST_EXPLAINED = 0.03  # With 60% wrong labels, a good classifier explains lit
 _TOO_LITTLE = 0.5
 _TOO_MUCH = 1.5
 _URGENT_HARDNESS = 0.85
+_SAFE_ACCURACY = 0.8
 _SAFE_DEPTH = 4
 _MOST_PULL = 2.5
 _SHRINK_STEPS = 100
@@ -178,9 +179,11 @@ def is_urgent(residuals: Residuals, felt: float, share: float, steps: int) -> bo
     """Whether updates must stay close, and each measure the curvature.
 
     Wrong labels are memorised within a few epochs of the decay falling behind, and for good. In a
-    run's first ``steps`` all labels are hard.
+    run's first ``steps`` all labels are hard, and with a high accuracy few are left to memorise.
     """
-    return (residuals.hardness or 0) > _URGENT_HARDNESS and felt < share and steps > _SHRINK_STEPS
+    is_hard = (residuals.hardness or 0) > _URGENT_HARDNESS
+    is_safe = (residuals.accuracy or 0) > _SAFE_ACCURACY or steps <= _SHRINK_STEPS
+    return is_hard and felt < share and not is_safe
 
 
 def next_fraction(in_force: float, felt: float, share: float) -> float:

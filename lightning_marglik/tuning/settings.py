@@ -46,10 +46,10 @@ class Settings:
 
     @property
     def wants_only_decay(self) -> bool:
-        """Whether the prior and the schedule are the defaults, for which few updates suffice."""
-        prior = self.prior, self.prior_mean, self.apply, self.fixed_point
+        """Whether one precision is tuned on the default schedule, so rough estimates suffice."""
+        prior = self.prior, self.apply, self.fixed_point
         is_scheduled = self.every_n_epochs or self.every_n_steps
-        return prior == ("scalar", "zero", "missing", True) and not is_scheduled
+        return prior == ("scalar", "missing", True) and not is_scheduled
 
     def __post_init__(self) -> None:
         if self.likelihood is not None:
