@@ -106,6 +106,9 @@ def afterwards(labels: int, args: argparse.Namespace) -> Iterator[tuple[str, Cal
         "`tuner.evidence`, not cross-validated": partial(
             tuner.evidence, module, loader, cross_validate=False
         ),
+        "The same with `SLQ(tolerance=0.05)`": partial(
+            tuner.evidence, module, loader, estimator=SLQ(tolerance=0.05), cross_validate=False
+        ),
         "`compare`'s score, with `KFAC()`": lambda: compare(
             {"only": tuner.evidence(module, loader, estimator=KFAC(), cross_validate=True)}
         ),

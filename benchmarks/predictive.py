@@ -71,7 +71,8 @@ def measure(name: str, recipe: recipes.Recipe, args: argparse.Namespace) -> dict
 def rows(args: argparse.Namespace) -> Iterator[list[str]]:
     for name, recipe in (recipes.UNSEEN if args.unseen else recipes.SUITE).items():
         is_of_images = recipe.likelihood == "categorical" or "Fashion" in name
-        if is_of_images and re.search(args.only, name):
+        has_one_label = not re.search("U-Net|GPT", name)
+        if is_of_images and has_one_label and re.search(args.only, name):
             key = "predictive", re.sub(r"\W+", "-", name), args.seeds[0]
             found = runs.remembered(args.results_dir, key, partial(measure, name, recipe, args))
             cells = ("{:.3f} / {:.2f}".format(*found[m]) if m in found else "" for m in METHODS)

@@ -17,7 +17,13 @@ KERNELS = {
     "Matrix products": "::(add|b)?mm",
     "Factorisations": "linalg_|cholesky",
 }
-PARTS = {"K-FAC": ("kfac.py", "estimate"), "SLQ calibration": ("calibrated.py", "_measure")}
+PARTS = {
+    "updates": ("tuner.py", "_update"),
+    "of which residuals": ("residuals.py", "of_batch"),
+    "factors": ("kfac.py", "statistics"),
+    "their spectra": ("kfac.py", "log_det"),
+    "decay in each step": ("penalty.py", "add"),
+}
 
 
 def milliseconds(work: speed.Work) -> list[float]:

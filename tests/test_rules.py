@@ -143,6 +143,11 @@ def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():
     assert found == approx([1, 0.4, 0.1, 0.04])
 
 
+def test_without_momentum_less_than_a_doubling_is_not_added():
+    cases = (0.5, False), (2, False), (0.5, True)
+    assert [rules.if_worthwhile(added, 1, momentum) for added, momentum in cases] == [0, 2, 0.5]
+
+
 def test_an_upper_estimate_is_scaled_down_to_the_rank_and_never_up():
     assert [count * rules.discount(count, 1000, False) for count in (10, 5000)] == [10, 1000]
 
@@ -163,6 +168,7 @@ def test_a_large_mean_lowers_the_ceiling_unless_a_bias_holds_it():
 
 def test_only_hard_labels_that_lack_decay_are_urgent():
     assert rules.is_urgent(residuals(0.95), felt=0.5, share=1, steps=200)
+    assert not rules.is_urgent(replace(residuals(0.95), accuracy=0.9), 0.5, 1, 200)
     others = (0.5, 0.5, 200), (None, 0.5, 200), (0.95, 1.2, 200), (0.95, 0.5, 50)
     assert not any(rules.is_urgent(residuals(hard), felt, 1, steps) for hard, felt, steps in others)
 

@@ -64,8 +64,8 @@ class MarginalLikelihoodTuner(Callback):
             the curvature.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
         hyper_steps: The hyper-optimizer's steps in one update.
-        max_examples: Sampled for one update, over all ranks, in whole batches; fewer if each
-            takes over 128 KiB. ``None`` takes all.
+        max_examples: The most to sample for one update, over all ranks, in whole batches. A short
+            default run takes fewer, as do examples of over 128 KiB. ``None`` takes all.
         fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
         gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
         check_loss: ``False`` skips the check that the training loss is a declared likelihood's.

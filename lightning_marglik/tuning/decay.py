@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -149,11 +150,14 @@ class Decay:
         divisor = dose.divisors.get(slot.name, 0.0)
         if not divisor and slot.kind is not Kind.UNKNOWN:
             return Amounts(own, penalty=change)
-        allowance = rules.shrink_allowance(not lacks_momentum(slot.group), has_mean)
+        has_momentum = not lacks_momentum(slot.group)
+        allowance = rules.shrink_allowance(has_momentum, has_mean)
         most = allowance * dose.fastest_shrink / max(rate_of(slot.group), 1e-30)
+        worthwhile = partial(rules.if_worthwhile, has_momentum=has_momentum)
         if slot.kind is Kind.DECOUPLED:
-            return Amounts(own, shrink=min(change, most))
-        return Amounts(own, penalty=min(change * (unit or 1), divisor and most * divisor))
+            return Amounts(own, shrink=worthwhile(min(change, most), counted))
+        penalty = min(change * (unit or 1), divisor and most * divisor)
+        return Amounts(own, penalty=worthwhile(penalty, counted * (unit or 1)))
 
     def by_input(self, slot: Slot) -> Tensor:
         """The further penalty on each input of a weight that has ratios, within a stable step."""

@@ -240,3 +240,12 @@ def shrink_allowance(has_momentum: bool, has_mean: bool) -> float:
     Decay toward a prior's mean shrinks what was learnt and keeps the rest, which may be random.
     """
     return (1.0 if has_momentum else 0.1) * (0.4 if has_mean else 1.0)
+
+
+def if_worthwhile(added: float, own: float, has_momentum: bool) -> float:
+    """What is added to the user's ``own`` decay under normalised steps.
+
+    Without momentum any change decides anew whether the run ends on one of its breakdowns. Less
+    than a doubling gains too little for that.
+    """
+    return added if has_momentum or added >= own else 0.0

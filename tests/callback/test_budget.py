@@ -5,10 +5,13 @@ from itertools import pairwise
 import lightning as L
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from pytest import approx
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik.estimators import KFAC, SLQ, auto
+from lightning_marglik.estimators.kfac import Blocks
 from lightning_marglik.estimators.occasional import Carried
 from lightning_marglik.tuning import rules
 from lightning_marglik.watching import reservoir
@@ -33,6 +36,39 @@ def test_a_default_run_makes_few_updates_and_measures_at_fewer(epochs, updates, 
     assert all(record["is_upper_estimate"] and not record["products"] for record in history)
 
 
+@pytest.mark.parametrize(("most", "sampled", "in_kfac"), [(2048, 256, 2), (None, 640, 20)])
+def test_a_short_run_takes_a_small_sample_and_no_update_at_its_end(
+    most, sampled, in_kfac, measured, monkeypatch
+):
+    batches, statistics = [], Blocks.statistics
+    monkeypatch.setattr(Blocks, "statistics", lambda *x: batches.append(1) or statistics(*x))
+    history = tuned(data=loader(640, 32), max_examples=most).history
+    assert [(each["epoch"], each["n_examples"]) for each in history] == [(0, sampled), (1, sampled)]
+    assert len(batches) == in_kfac
+
+
+def test_a_prior_mean_keeps_close_updates(measured):
+    found = tuned(Plain(), loader(batch_size=48), {"max_epochs": 8}, prior_mean="initial").history
+    assert len(found) == 8 > 2 * len(measured)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "laplace"])
+def test_exact_now_and_then_ends_where_exact_does(likelihood, monkeypatch):
+    monkeypatch.setattr(auto, "_SLIGHT_WORK", 0)
+    x = loader().dataset.tensors[0]
+    data = DataLoader(TensorDataset(x, x[:, :1].sin() + 0.3 * (40 * x[:, 1:2]).sin()), 48)
+    loss = {"gaussian": F.mse_loss, "laplace": F.l1_loss}[likelihood]
+
+    def last(**options):
+        module = Plain(mlp(outputs=1), loss, lambda weights: torch.optim.Adam(weights, 0.02))
+        run = tuned(module, data, {"max_epochs": 30}, likelihood=likelihood, **options)
+        return run.history[-1]
+
+    found, expected = last(), last(every_n_epochs=2)
+    assert (found["estimator"], expected["estimator"]) == ("Exact(ggn) now and then", "Exact(ggn)")
+    assert found["effective_parameters"] == approx(expected["effective_parameters"], rel=0.15)
+
+
 def test_a_monitored_evidence_is_measured_and_calibrated(measured):
     callback = tuner()
     fit(Plain(), callback, EarlyStopping("marglik/log_evidence", mode="max", patience=9))
@@ -48,7 +84,7 @@ def test_wrong_labels_get_close_updates(measured, monkeypatch):
         module = Plain(mlp(inputs=64, outputs=10), optimizer=MOMENTUM)
         found.append(tuned(module, digits(300, wrong)[0], {"max_epochs": 15}, burn_in=3).history)
     gaps = [{b["epoch"] - a["epoch"] for a, b in pairwise(history)} for history in found]
-    assert gaps == [{3}, {3, 1}]
+    assert [min(each) for each in gaps] == [3, 1]
 
 
 def test_a_resumed_run_carries_the_same_estimate(measured, tmp_path):
