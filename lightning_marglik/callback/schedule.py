@@ -98,7 +98,7 @@ class Schedule:
         """Unless the user chose, update every ``cost`` epochs, but 15 times or more.
 
         Unless it ``is_urgent``, they are also the ``least`` epochs apart, as far as that leaves
-        6 of them, or 3 in a very short run. Such a run makes none after its last epoch.
+        6 of them, or 2 in a very short run. Such a run makes none after its last epoch.
         """
         if not self._is_chosen and (math.isfinite(self.epochs) or self._steps == math.inf):
             left = self.epochs - self._burn_in[0]
