@@ -1,6 +1,7 @@
 """Losses that are not log probabilities as they stand."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -113,3 +114,9 @@ def test_a_tuned_weight_gives_a_normalised_likelihood(float64):
         assert Term(z, y, likelihood, weight=weight).log_likelihood().item() == approx(
             expected.item()
         )
+
+
+def test_an_ignored_position_adds_nothing_though_its_loss_is_infinite():
+    logits, target = torch.tensor([[0.0, 1.0, -math.inf]] * 2), torch.tensor([1, 255])
+    loss = FromLoss(partial(F.cross_entropy, reduction="none"), ignore_index=255)
+    assert loss(logits, target) == approx(F.cross_entropy(logits, target, ignore_index=255))

@@ -12,12 +12,13 @@ from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
-from lightning_marglik.estimators import Auto, LogDetEstimator
+from lightning_marglik.estimators import Auto, LogDetEstimator, Plan
 from lightning_marglik.estimators.occasional import Occasional, OccasionalKFAC
 from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import require_used
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.objective import Objective
+from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.tape import Tape
 from lightning_marglik.snapshots import Snapshot
@@ -63,15 +64,15 @@ def assembled(
             require_used(objective.hyperparameters, _differentiated(curvature))
             each = survey.n_examples / ranks.size
             most = ranks.agree(most_examples(settings.max_examples, first.batches[0], each))
-            sizes = survey.n_data, survey.n_examples, bool(settings.n_data), ranks.size
-            reservoir = Reservoir(settings.seed, most, *sizes)
+            reservoir = _reservoir(settings, survey, ranks, most)
             growth = reservoir.n_examples / survey.n_examples
             estimator = _estimator(trainer, settings, objective)
             plan = estimator.prepare(curvature, growth)
-            budget = Budget(schedule.epochs, survey)
+            labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
+            budget = Budget(schedule.epochs, survey.n_data, labels)
             if isinstance(plan.estimator, OccasionalKFAC) and most:
                 estimator = replace(plan.estimator, examples=budget.curvature)
-                reservoir = Reservoir(settings.seed, round(min(most, budget.sample)), *sizes)
+                reservoir = _reservoir(settings, survey, ranks, round(min(most, budget.sample)))
             is_read = bool(objective.reader) and not _is_as_declared(step, survey)
         factor = survey.loss_factor
         if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
@@ -104,22 +105,34 @@ def assembled(
         HyperOptimizer(objective, state.prior.precision.values, settings, survey.inner),
         Penalty(decay),
         estimator,
+        budget,
     )
     if step.recorder:
         reservoir.keep(batch, Draw(trainer.current_epoch, step.index, trainer.train_dataloader))
-    n_examples = reservoir.n_examples
     schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
-    if settings.chooses_estimator:
-        # An update moves a loss's settings only so far, and decay toward a mean soon does harm.
-        stepped = set(state.values) - survey.inner - set(parts.hyper_optimizer.left_out)
-        is_frugal = isinstance(plan.estimator, Occasional)
-        interval = budget.interval(plan, n_examples, needs_many=bool(stepped) and not is_frugal)
-        needs_few = is_frugal and not (stepped or state.prior.mean)
-        schedule.space_out(interval, budget.frugal_interval(n_examples) if needs_few else 0)
-    sampling = f"on {n_examples} examples, {schedule.describe()}"
+    _space_out(schedule, settings, parts, plan)
+    sampling = f"on {reservoir.n_examples} examples, {schedule.describe()}"
     leaves_out = bool(objective.reader and objective.reader.has_other_terms)
     rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
     return parts
+
+
+def _reservoir(settings: Settings, survey: Survey, ranks: Ranks, most: int | None) -> Reservoir:
+    is_n_given = bool(settings.n_data)
+    return Reservoir(settings.seed, most, survey.n_data, survey.n_examples, is_n_given, ranks.size)
+
+
+def _space_out(schedule: Schedule, settings: Settings, parts: Parts, plan: Plan) -> None:
+    """An update moves a stepped value only so far, and decay toward a mean soon does harm."""
+    state, budget, n_examples = parts.state, parts.budget, parts.sampler.reservoir.n_examples
+    stepped = state.values.keys() - parts.hyper_optimizer.left_out.keys()
+    if not settings.chooses_estimator and (stepped or not settings.wants_only_decay):
+        return
+    is_frugal = isinstance(plan.estimator, Occasional)
+    steps_a_loss = bool(stepped - set(parts.hyper_optimizer.inner))
+    schedule.space_out(budget.interval(plan, n_examples, needs_many=steps_a_loss and not is_frugal))
+    if is_frugal and not (stepped or state.prior.mean):
+        schedule.thin_out(budget.frugal_interval(n_examples), ends_with_one=bool(state.values))
 
 
 def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDetEstimator:

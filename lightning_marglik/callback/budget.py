@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.estimators import Plan
 
 _BEYOND_THE_FEWEST = 0.02  # The share of training that further updates may add.
@@ -16,28 +15,34 @@ _FEWEST_EXAMPLES = 64
 
 @dataclass(frozen=True)
 class Budget:
-    """For a run of this many ``epochs``, which may be infinite, over data like the ``survey``'s."""
+    """For one run.
+
+    Attributes:
+        epochs: Its length, which may be infinite.
+        n_data: The examples in an epoch.
+        labels: Those of an example in the run's first batch. A resumed run keeps the number.
+    """
 
     epochs: float
-    survey: Survey
+    n_data: int
+    labels: float
 
     @property
     def sample(self) -> float:
         """The examples that a frugal update reads the residuals of."""
-        n_data = self.survey.n_data
-        fewest = max(_FEWEST_EXAMPLES, _FEWEST_LABELS * n_data / self.survey.n_observations)
-        return max(fewest, n_data * max(_SAMPLE_OF_AN_EPOCH, _SAMPLE * self.epochs))
+        fewest = max(_FEWEST_EXAMPLES, _FEWEST_LABELS / self.labels)
+        return max(fewest, self.n_data * max(_SAMPLE_OF_AN_EPOCH, _SAMPLE * self.epochs))
 
     @property
     def curvature(self) -> float:
         """Those among them on which it measures the curvature."""
-        return max(_FEWEST_EXAMPLES, _CURVATURE * self.survey.n_data * self.epochs)
+        return max(_FEWEST_EXAMPLES, _CURVATURE * self.n_data * self.epochs)
 
     def interval(self, plan: Plan, n_examples: int, needs_many: bool) -> float:
         """The epochs that pay for one update. A run that ``needs_many`` pays more for them."""
-        cost = (plan.passes * n_examples + plan.overhead) / self.survey.n_data
+        cost = (plan.passes * n_examples + plan.overhead) / self.n_data
         return cost if needs_many else cost / _BEYOND_THE_FEWEST
 
     def frugal_interval(self, n_examples: int) -> float:
         """The fewest epochs between frugal updates on that many examples."""
-        return n_examples / self.survey.n_data / _ALL_SAMPLES
+        return n_examples / self.n_data / _ALL_SAMPLES

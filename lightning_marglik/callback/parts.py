@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lightning_marglik.augmentation import amounts_among
 from lightning_marglik.callback import logs, trainers
+from lightning_marglik.callback.budget import Budget
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.evidence import Evidence
@@ -33,6 +34,7 @@ class Parts(NamedTuple):
     hyper_optimizer: HyperOptimizer
     penalty: Penalty
     estimator: LogDetEstimator
+    budget: Budget
 
     @property
     def state(self) -> State:

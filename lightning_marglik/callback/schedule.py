@@ -41,8 +41,11 @@ class Schedule:
         self.has_seen_last_batch = False
         self._every_n_epochs = settings.every_n_epochs or 1
         self._least = 0
+        self._ends_with_one = False
         self.is_urgent = False
         self._is_chosen = settings.every_n_epochs is not None
+        is_in_epochs = math.isfinite(self.epochs) or self._steps == math.inf
+        self._is_free = is_in_epochs and not self._is_chosen
         # SWA adds an epoch that only renews BatchNorm's statistics.
         self._last_epoch = min(getattr(c, "swa_end", math.inf) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.owed: list[int] = []
@@ -94,16 +97,22 @@ class Schedule:
             batches = min(capacity, trainer.num_training_batches)
             self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
 
-    def space_out(self, cost: float, least: float) -> None:
-        """Unless the user chose, update every ``cost`` epochs, but 15 times or more.
-
-        Unless it ``is_urgent``, they are also the ``least`` epochs apart, as far as that leaves
-        6 of them, or 2 in a very short run. Such a run makes none after its last epoch.
-        """
-        if not self._is_chosen and (math.isfinite(self.epochs) or self._steps == math.inf):
+    def space_out(self, cost: float) -> None:
+        """Unless the user chose, update every ``cost`` epochs, but 15 times or more."""
+        if self._is_free:
             left = self.epochs - self._burn_in[0]
             self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _USUAL_UPDATES)))
-            self._least = math.ceil(min(least, left / 3, max(3, left / 6)))
+
+    def thin_out(self, least: float, *, ends_with_one: bool) -> None:
+        """Keep updates that are not urgent ``least`` epochs apart, as far as that leaves enough.
+
+        That is 6, or 3 in a short run. One after the last epoch cannot change training, so it is
+        made only if the run ``ends_with_one``, for values that are read afterwards.
+        """
+        if self._is_free:
+            span = self.epochs - 2 - self._burn_in[0] // 1
+            self._least = int(min(math.ceil(least), max(1, span / 2), max(3, span / 5)))
+            self._ends_with_one = ends_with_one
 
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
@@ -182,8 +191,9 @@ class Schedule:
 
     def _is_turn_of(self, epoch: int) -> bool:
         since = epoch - (self._first or 0)
-        is_idle = self._least and since and self.epochs <= epoch + 1
-        return since % self._interval(since) == 0 and not is_idle
+        if self._least and since and epoch < self.epochs <= epoch + 1:
+            return self._ends_with_one
+        return since % self._interval(since) == 0
 
     def _interval(self, epochs_since_burn_in: int) -> int:
         """A run that may stop at any time starts with close updates, and then spreads them."""

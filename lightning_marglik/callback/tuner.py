@@ -59,9 +59,9 @@ class MarginalLikelihoodTuner(Callback):
         n_data: The number of training examples, where the loader does not make it certain.
         burn_in: A float is a fraction of training, and an int a number of epochs. By default
             a tenth of training, and at most 2 epochs if the run may be stopped early.
-        every_n_epochs: Between updates. By default 1 with an estimator of your choice. The
-            default one's are spread out to cost little; giving this also makes each measure
-            the curvature.
+        every_n_epochs: Between updates. By default they are spread out to cost little, unless you
+            chose the estimator and tune more than one precision and a Gaussian noise. Giving this
+            also makes each measure the curvature.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
         hyper_steps: The hyper-optimizer's steps in one update.
         max_examples: The most to sample for one update, over all ranks, in whole batches. A short
@@ -275,7 +275,8 @@ class MarginalLikelihoodTuner(Callback):
             parts.penalty.attach()
         if self._schedule.may_update or logs.is_monitored(trainer):
             among = self._schedule.batches_per_update
-            draw = Draw(trainer.current_epoch, batch_idx, trainer.train_dataloader, among)
+            place = trainer.current_epoch, batch_idx, trainer.train_dataloader
+            draw = Draw(*place, among, trainer.is_last_batch)
             parts.sampler.before_batch(batch, draw)
         parts.loss_watch.before_batch(batch, trainer.global_step)
 
@@ -357,6 +358,7 @@ class MarginalLikelihoodTuner(Callback):
             "own_weight_decay": {key: change.own for key, change in changes.items()},
             "exempt": decay.exempt(),
             "skipped": self._skipped,
+            "labels_per_example": self._parts.budget.labels,
             "schedule": self._schedule.state_dict(),
         }
 

@@ -246,8 +246,9 @@ class Blocks(AdditiveEstimator):
 
     def log_det(self, statistics: Statistics, precision: Precision) -> Tensor:
         products = []
+        unused = precision.values.new_zeros(1, 1)  # By every batch of a thinned sample.
         for name in self.others:
-            whole = rescaled(statistics[name, "whole"], self.scales(name, precision))
+            whole = rescaled(statistics.get((name, "whole"), unused), self.scales(name, precision))
             products.append(([whole], precision.of_group(name)))
         for name in self.layers:
             inputs, outputs = self._rescaled_factors(statistics, name, self.scales(name, precision))

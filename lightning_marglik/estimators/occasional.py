@@ -63,7 +63,7 @@ class Occasional(LogDetEstimator):
     """Measures at updates 1 and 4, then after ``most_uses``, or once a precision has moved far.
 
     The effective parameters change slowly, and the decay depends far more on the weights' norm and
-    the residuals. An estimate that owes a gradient is always measured.
+    the residuals. An estimate that owes a gradient is always measured, on the whole sample.
     """
 
     measures: ClassVar[type[LogDetEstimator]]

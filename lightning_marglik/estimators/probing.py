@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lightning_marglik.priors import Precision
 _TOLERANCE = 0.012
 _ROUGH = 0.05
 _FEWEST_PROBES = 24  # With fewer, the spread between probes is too rough to stop on.
+_ROUGH_PROBES = 8
 _STOPPING = 1.15  # Runs stop when their spread happens to be low, so the reported error is widened.
 
 
@@ -55,6 +56,7 @@ class ProbingEstimator(LogDetEstimator):
     distribution: str = "rademacher"
 
     sees_rank = True
+    widest_block: ClassVar[int] = _ROUGH_PROBES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,7 +93,7 @@ class ProbingEstimator(LogDetEstimator):
         evaluate = self.evaluator(products)
         stream = generator(products.like.device, curvature.sample.seed)
         limit = self.probes or self.max_probes
-        fewest = _FEWEST_PROBES if self.aim < _ROUGH else _FEWEST_PROBES // 3
+        fewest = _FEWEST_PROBES if self.aim < _ROUGH else _ROUGH_PROBES
         traces = errors = torch.empty(0, 2, dtype=torch.float64)
         shares: Statistics = {}
         gradient: Statistics = {}
@@ -136,7 +138,8 @@ class ProbingEstimator(LogDetEstimator):
         element = next(iter(curvature.weights.values())).element_size()
         per_probe = 2 * element * size * min(size, self.vectors_per_probe())
         self.require_memory(per_probe, '`KFAC()`, `subset="last_layer"` or fewer `max_examples`')
-        return min(8, int(self.max_memory / per_probe))
+        widest = self.widest_block if self.aim < _ROUGH else _ROUGH_PROBES
+        return min(widest, int(self.max_memory / per_probe))
 
     def _draw(self, shape: tuple[int, int], stream: torch.Generator) -> Tensor:
         if self.distribution == "gaussian":

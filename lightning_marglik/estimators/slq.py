@@ -19,7 +19,7 @@ class SLQ(ProbingEstimator):
 
     Two quadrature rules bracket each probe's value. Steps are added until the bracket closes,
     and probes until their mean is within ``tolerance``. Each step costs a little more than one
-    epoch over the sample for each probe. Memory is ``steps`` vectors for each of up to 8 probes.
+    epoch over the sample for each probe. Memory is ``steps`` vectors for each of up to 32 probes.
 
     Attributes:
         steps: How many Lanczos steps to take. By default, until the bracket closes.
@@ -37,6 +37,8 @@ class SLQ(ProbingEstimator):
 
     steps: int | None = None
     max_steps: int = 300
+
+    widest_block = 32  # Probes that share a basis need fewer steps each.
 
     def __post_init__(self) -> None:
         super().__post_init__()

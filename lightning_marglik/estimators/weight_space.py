@@ -59,5 +59,5 @@ class WeightSpace(AdditiveEstimator):
         grid = torch.arange(outputs * side).view(outputs, side)
         places = torch.cat([grid[:, :inputs].flatten(), grid[:, inputs:].flatten()])
         if "ggn" in statistics:
-            return matrix[places][:, places] + statistics["ggn"], places.sort().values
+            return matrix[places][:, places] + statistics["ggn"], grid.flatten()
         return matrix, places

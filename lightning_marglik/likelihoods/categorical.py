@@ -43,11 +43,11 @@ class Categorical(OverClasses):
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return self._counted(labels, logits).mean(logits.log_softmax(-1))
+        return self._counted(labels, logits).dot(logits.log_softmax(-1))
 
     def misfit(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return -labels.hardened().times(current(self.weight, output)).mean(logits.log_softmax(-1))
+        return -labels.hardened().times(current(self.weight, output)).dot(logits.log_softmax(-1))
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         logits, labels, dim = self.read(output, target)

@@ -36,11 +36,11 @@ class NormalizedLoss(OverClasses):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(at_least_float32(output), target)
-        return labels.mean(self.losses(logits)).sum() / labels.total.sum().clamp(min=1)
+        return labels.dot(self.losses(logits)).sum() / labels.total.sum().clamp(min=1)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return labels.mean(self._log_probs(logits))
+        return labels.dot(self._log_probs(logits))
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
@@ -111,7 +111,7 @@ class FromLoss(NormalizedLoss):
         logits, labels, _ = self.read(at_least_float32(output), target)
         observed = labels.total.flatten()
         losses = self._call(logits.flatten(0, -2), labels.classes.flatten())
-        return (observed * losses).sum() / observed.sum().clamp(min=1)
+        return losses.masked_fill(observed == 0, 0).sum() / observed.sum().clamp(min=1)
 
     def losses(self, logits: Tensor) -> Tensor:
         rows = logits.flatten(0, -2)

@@ -31,8 +31,8 @@ class Labels(NamedTuple):
         """Whether a position has any."""
         return self.shares.any(-1)
 
-    def mean(self, values: Tensor) -> Tensor:
-        """Of one value for each class, which may be infinite where it has no probability."""
+    def dot(self, values: Tensor) -> Tensor:
+        """With one value for each class, which may be infinite where it has no probability."""
         listed = values.gather(-1, self.classes).masked_fill(self.shares == 0, 0)
         return (self.shares * listed).sum(-1)
 

@@ -19,6 +19,7 @@ class Draw(NamedTuple):
     place: int
     loader: Any
     among: float = 1
+    is_last: bool = False  # Of its epoch.
 
 
 class Reservoir:
@@ -59,10 +60,13 @@ class Reservoir:
         return self._has_room(draw) or self._lot(draw) <= self._kept[self._worst()][0]
 
     def keep(self, batch: Snapshot, draw: Draw) -> None:
-        """Add a batch that it wants."""
-        if not self._has_room(draw):
-            del self._kept[self._worst()]
+        """Add a batch that it wants. An epoch's short remainder takes no other's place."""
         batch = batch if self._is_n_given else counted(batch, draw.loader, draw.place)
+        if not self._has_room(draw):
+            worst = self._worst()
+            if draw.is_last and 2 * (batch.examples or 0) < (self._kept[worst][1].examples or 0):
+                return
+            del self._kept[worst]
         self._kept[draw.place] = self._lot(draw), without_padding(batch, draw)
         # A loader that is made anew may have larger batches than the first.
         while len(self) > 1 and sum(x.counted or 0 for _, x in self._kept.values()) > self._most:

@@ -6,7 +6,11 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+)
 from pytest import approx
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,7 +20,18 @@ from lightning_marglik.estimators.occasional import Carried
 from lightning_marglik.tuning import rules
 from lightning_marglik.watching import reservoir
 from tests.callback.test_missing_decay import MOMENTUM, digits
-from tests.modules import QUIET, Plain, fit, loader, mlp, precision, tuned, tuner, weights
+from tests.modules import (
+    QUIET,
+    Plain,
+    fit,
+    loader,
+    mlp,
+    module_with,
+    precision,
+    tuned,
+    tuner,
+    weights,
+)
 
 
 @pytest.fixture
@@ -130,3 +145,63 @@ def test_a_loader_that_comes_back_with_larger_batches_keeps_to_max_examples():
 def test_large_examples_make_a_smaller_sample(monkeypatch):
     monkeypatch.setattr(reservoir, "_BYTES_EACH", 6)  # An example has 24.
     assert tuned(data=loader(320), max_examples=256).history[-1]["n_examples"] == 64
+
+
+def test_a_chosen_estimator_is_spaced_out_if_only_the_decay_is_tuned():
+    def updates(**options):
+        return len(tuned(trainer={"max_epochs": 30}, estimator=KFAC(), **options).history)
+
+    assert (updates(), updates(apply="all"), updates(every_n_epochs=1)) == (15, 30, 30)
+
+
+def test_a_weight_that_the_measured_batches_do_not_use_counts_for_nothing(measured):
+    def forward(self, x):
+        return self.extra(self.net(x)) if x[0, 0] == first else self.net(x)
+
+    data = loader(256, 32)
+    first = data.dataset[32][0][0]
+    module = module_with(lambda self, batch: (self(batch[0]), batch[1]), forward)
+    module.extra = torch.nn.Linear(3, 3)
+    history = tuned(module, data).history
+    assert history[0]["n_weights"] == len(weights(module))
+    assert history[0]["effective_parameters"] > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_update_never_rests_on_an_epochs_short_remainder(seed, measured):
+    found = tuned(data=loader(514, 256), trainer={"max_epochs": 12}, seed=seed).history
+    assert {record["n_examples"] for record in found} == {256}
+
+
+def test_a_resumed_run_keeps_its_sample_size_though_labels_are_missing(measured, tmp_path):
+    data = loader(1024, 32)
+
+    def run(*callbacks, **options):
+        module, callback = Plain(), tuner()
+        module.on_train_epoch_start = lambda: hide(4 * module.current_epoch)
+        fit(module, callback, *callbacks, data=data, max_epochs=6, **options)
+        return weights(module).tolist(), [record["n_examples"] for record in callback.history]
+
+    def hide(count):
+        data.dataset.tensors[1][:32] = (torch.arange(32) % 3).index_fill(
+            0, torch.arange(count), -100
+        )
+
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    assert run(saver, enable_checkpointing=True) == run(ckpt_path=tmp_path / "epoch=2.ckpt")
+
+
+def test_updates_go_on_when_a_run_outlasts_its_expected_length(measured):
+    callback = tuner()
+    slower = GradientAccumulationScheduler({0: 1, 2: 3})
+    trainer = fit(Plain(), callback, slower, max_epochs=-1, max_steps=18)
+    assert callback.history[-1]["epoch"] > trainer.current_epoch - 4 > 6
+
+
+def test_a_short_regression_ends_with_the_noise_of_its_last_weights(measured):
+    x = loader(512).dataset.tensors[0]
+    y = x[:, :1].tanh()
+    module = Plain(mlp(outputs=1), F.mse_loss)
+    run = tuned(module, DataLoader(TensorDataset(x, y), 32), {"max_epochs": 8}, likelihood=None)
+    assert [record["epoch"] for record in run.history] == [0, 3, 6, 7]
+    assert run.hyperparameters["noise"] == approx(F.mse_loss(module(x), y).item() ** 0.5, rel=0.3)

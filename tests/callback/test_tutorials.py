@@ -263,8 +263,7 @@ def test_it_is_tuned(style, caplog):
     with warnings.catch_warnings(), caplog.at_level("INFO"):
         warnings.filterwarnings("error", "MarginalLikelihoodTuner")
         fit(module, tuner, data=data, max_epochs=4)
-    is_frugal = style in (AutoEncoder, WordModel, Sentences, Variational)
-    assert [each["epoch"] for each in tuner.history] == ([0, 2] if is_frugal else [0, 1, 2, 3])
+    assert len(tuner.history) == 4 - (style in (WordModel, Sentences, Variational))  # Frugal runs.
     assert f"Evidence: {style.likelihood}," in caplog.text
     assert ("other terms" in caplog.text) == (style in (Variational, Distilled, Segmenter))
     assert tuner.state_dict()["run"]["n_observations"] == pytest.approx(style.observations)
