@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -153,11 +152,17 @@ class Decay:
         has_momentum = not lacks_momentum(slot.group)
         allowance = rules.shrink_allowance(has_momentum, has_mean)
         most = allowance * dose.fastest_shrink / max(rate_of(slot.group), 1e-30)
-        worthwhile = partial(rules.if_worthwhile, has_momentum=has_momentum)
-        if slot.kind is Kind.DECOUPLED:
-            return Amounts(own, shrink=worthwhile(min(change, most), counted))
         penalty = min(change * (unit or 1), divisor and most * divisor)
-        return Amounts(own, penalty=worthwhile(penalty, counted * (unit or 1)))
+        penalty = rules.if_worthwhile(penalty, counted * (unit or 1), has_momentum)
+        if slot.kind is Kind.DECOUPLED or (slot.kind is Kind.COUPLED and dose.decouples):
+            return Amounts(own, shrink=penalty / divisor)
+        return Amounts(own, penalty=penalty)
+
+    def added(self, slot: Slot, divisors: Mapping[str, float] | None = None) -> float:
+        """The coupled decay that its penalty and its shrinking amount to."""
+        divisors = self.state.dose.divisors if divisors is None else divisors
+        amounts = self.amounts(slot)
+        return amounts.penalty + amounts.shrink * divisors.get(slot.name, 0.0)
 
     def by_input(self, slot: Slot) -> Tensor:
         """The further penalty on each input of a weight that has ratios, within a stable step."""
@@ -180,7 +185,7 @@ class Decay:
             unit = self.unit(slot)
             key = self._key(slot)
             kept = amounts.own if amounts.own > _NEARLY_NONE else 0.0
-            now = kept + amounts.shrink + (amounts.penalty / unit if unit else 0)
+            now = kept + (self.added(slot) / unit if unit else 0)
             changes.setdefault(key, []).append(Change(decay_of(slot.group), now))
             if amounts.penalty and not unit:
                 changes.setdefault(f"{key}/penalty", []).append(Change(0.0, amounts.penalty))
@@ -214,10 +219,10 @@ class Decay:
         decays = self._as_decays(precision)
         present = wanted = 0.0
         for slot, square in zip(slots, torch.stack(squares).tolist() if slots else [], strict=True):
-            amounts = self.amounts(slot)
-            unit = self.unit(slot, divisors) or 0.0
-            own = 0.0 if prior.mean else amounts.own
-            present += square * (amounts.penalty + unit * (own + amounts.shrink))
+            own = 0.0 if prior.mean else self.amounts(slot).own
+            present += square * (
+                self.added(slot, divisors) + own * (self.unit(slot, divisors) or 0)
+            )
             wanted += square * decays[slot.name]
         return present / wanted if wanted else 0.0
 

@@ -36,10 +36,7 @@ class Penalty:
         """``½ Σ decay × ‖θ - mean‖²``. Weights that it is backpropagated to get no second one."""
         if not (slots := list(self.decay.slots())):
             return torch.zeros(())
-        decays = [
-            amounts.penalty + amounts.shrink * (self.decay.unit(slot) or 0)
-            for slot, amounts in zip(slots, map(self.decay.amounts, slots), strict=True)
-        ]
+        decays = [self.decay.added(slot) for slot in slots]
         squares = torch.stack(
             [at_least_float32(offset).square().sum() for offset in self._offsets(slots)]
         )

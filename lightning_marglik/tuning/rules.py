@@ -232,6 +232,15 @@ def fastest_shrink(residuals: Residuals, steps: int, is_deep: bool) -> float:
     return math.inf if residuals.hardness is None else 1 / lifetime
 
 
+def decouples(residuals: Residuals) -> bool:
+    """Whether added decay goes round the normalisation of an optimizer whose own does not.
+
+    Through it, decay erases the weights that few examples need, and a classifier's accuracy falls.
+    A regression keeps that form, which alone converges to the posterior's mode.
+    """
+    return residuals.hardness is not None
+
+
 def shrink_allowance(has_momentum: bool, has_mean: bool) -> float:
     """How much of :func:`fastest_shrink` training bears.
 

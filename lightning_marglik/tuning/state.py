@@ -30,6 +30,7 @@ class Dose:
     scale_free_share: float = 0.0  # Of the added decay, for weights that feed a normalisation.
     fastest_shrink: float = math.inf  # The most that it takes of a weight in a normalised step.
     divisors: dict[str, float] = field(default_factory=dict)  # Of each weight's gradient in one.
+    decouples: bool = False  # What is added then, even if the optimizer's own decay is coupled.
 
 
 @dataclass(frozen=True)

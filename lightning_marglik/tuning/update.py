@@ -75,6 +75,7 @@ class Update:
             scale_free_share=rules.share_for_scale_free(residuals),
             fastest_shrink=rules.fastest_shrink(residuals, self.steps, decay.is_deep),
             divisors=self.divisors,
+            decouples=rules.decouples(residuals),
         )
         is_urgent = rules.is_urgent(residuals, felt, share, self.steps)
         memory = {

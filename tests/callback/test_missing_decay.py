@@ -156,10 +156,8 @@ def test_on_easy_labels_nothing_is_added_to_weights_that_feed_a_normalisation(pr
     assert look.is_own == [True, False]
 
 
-@pytest.mark.parametrize(
-    "optimizer", [partial(MOMENTUM, weight_decay=1e-4), partial(torch.optim.Adam, lr=0.01)]
-)
-def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer):
+def test_the_decay_in_force_is_what_the_users_optimizer_would_take():
+    optimizer = partial(MOMENTUM, weight_decay=1e-4)
     module, reference = (Plain(optimizer=optimizer) for _ in range(2))
     data = loader(batch_size=4)
     callback = tuned(module, data, {"max_epochs": 20})
@@ -168,6 +166,26 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer):
         def on_train_epoch_end(self, trainer, _):
             record = callback.history[trainer.current_epoch]
             trainer.optimizers[0].param_groups[0].update(record["weight_decay"])
+
+    fit(reference, Replay(), data=data, max_epochs=20)
+    assert decay(callback) > 0.01
+    torch.testing.assert_close(weights(module), weights(reference), atol=1e-4, rtol=0)
+
+
+def test_adam_gets_the_decoupled_decay_that_pulls_as_hard_as_the_reported_one():
+    module = Plain(optimizer=partial(torch.optim.Adam, lr=0.01))
+    reference = Plain(optimizer=partial(torch.optim.AdamW, lr=0.01, weight_decay=0))
+    data = loader(batch_size=4)
+    callback = tuned(module, data, {"max_epochs": 20})
+
+    class Replay(L.Callback):
+        def on_train_epoch_end(self, trainer, _):
+            (adam,) = trainer.optimizers
+            squares = torch.cat([state["exp_avg_sq"].flatten() for state in adam.state.values()])
+            divisors = (squares / (1 - 0.999**trainer.global_step)).sqrt()
+            shares = F.normalize(weights(reference).square(), p=1, dim=0)
+            coupled = callback.history[trainer.current_epoch]["weight_decay"]["weight_decay"]
+            adam.param_groups[0]["weight_decay"] = coupled / (divisors**shares).prod().item()
 
     fit(reference, Replay(), data=data, max_epochs=20)
     assert decay(callback) > 0.01
