@@ -20,8 +20,8 @@ KERNELS = {
 PARTS = {
     "updates": ("tuner.py", "_update"),
     "of which residuals": ("residuals.py", "of_batch"),
-    "factors": ("kfac.py", "statistics"),
-    "their spectra": ("kfac.py", "log_det"),
+    "factors": ("blocks.py", "statistics"),
+    "their spectra": ("blocks.py", "log_det"),
     "decay in each step": ("penalty.py", "add"),
 }
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
+from lightning_marglik.estimators.base import count_ratio
 from lightning_marglik.residuals import Residuals
 from lightning_marglik.tuning import rules
 
@@ -105,7 +106,7 @@ def test_the_count_at_an_anchor_is_that_of_a_power_law_spectrum(factor):
     def count(precision):
         return (spectrum / (spectrum + precision)).sum().item()
 
-    found = rules.count_at_anchor(factor, count(1), spectrum.log1p().sum().item())
+    found = count_ratio(factor, count(1), spectrum.log1p().sum().item())
     assert found == approx(count(factor) / count(1), rel=0.03)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError
 from lightning_marglik.priors import Precision
 
+Number = TypeVar("Number", float, Tensor)
 Statistics = dict[Any, Tensor]
 """Tensors under keys of the estimator's choosing."""
 
@@ -184,6 +185,14 @@ class AdditiveEstimator(LogDetEstimator):
             inner(self.statistics(batch), cotangents) for batch in summed.batches(self.curvature)
         )
         return LogDet(value.item(), -slope * precision.values, gradient, by_input=by_input)
+
+
+def count_ratio(factor: Number, count: float, log_det: float) -> Number:
+    """How effective parameters change if their precision is multiplied by ``factor``.
+
+    Where the curvature's spectrum is a power law, they go as ``λ`` to the ``-count / log_det``.
+    """
+    return factor ** -min(1.0, count / max(log_det, 1e-30))
 
 
 def inner(statistics: Statistics, cotangents: Statistics) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.curvature import Curvature
-from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
+from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan, count_ratio
 from lightning_marglik.estimators.exact import Exact
 from lightning_marglik.estimators.kfac import KFAC
 from lightning_marglik.priors import Precision
@@ -50,10 +50,9 @@ class Carried:
 
     def at(self, strengths: Tensor) -> LogDet:
         """Under another prior, if the curvature's spectrum follows a power law."""
-        counts = strengths.new_tensor(self.counts)
         total = max(sum(self.counts), 1e-30)
-        power = min(1.0, total / max(self.value, 1e-30))
-        counts = counts * (strengths.new_tensor(self.strengths) / strengths) ** power
+        ratios = count_ratio(strengths / strengths.new_tensor(self.strengths), total, self.value)
+        counts = strengths.new_tensor(self.counts) * ratios
         value = self.value * counts.sum().item() / total
         return LogDet(value, counts, fallbacks=self.fallbacks, memory={CARRIED: asdict(self)})
 

@@ -17,8 +17,8 @@ from lightning_marglik.curvature.autograd.rules import Lookup, Product
 from lightning_marglik.devices import chunk, widest_float
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact, LogDetEstimator
+from lightning_marglik.estimators.blocks import factored_sites
 from lightning_marglik.estimators.factors import rescaled
-from lightning_marglik.estimators.kfac import factored_sites
 from lightning_marglik.estimators.weight_space import WeightSpace
 from lightning_marglik.priors import Precision
 from lightning_marglik.trees import map_tensors

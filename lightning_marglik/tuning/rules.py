@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lightning_marglik.estimators.base import count_ratio
 from lightning_marglik.residuals import Residuals
 
 MOST_FACTOR = 10.0  # The most that one update multiplies or divides a positive value by.
@@ -67,15 +68,6 @@ def anchoring(
     return factors
 
 
-def count_at_anchor(factor: float, count: float, log_det: float) -> float:
-    """How a layer's effective parameters change if its squares are multiplied by ``factor``.
-
-    That is the same as multiplying its precision. Where the curvature's spectrum is a power law,
-    the count goes as ``λ`` to the power of ``-count / log_det``.
-    """
-    return factor ** -min(1.0, count / max(log_det, 1e-30))
-
-
 def discount(count: float, rank: float, is_deep: bool) -> float:
     """What an upper estimate is multiplied by, so that a larger problem brings no jump in decay.
 
@@ -102,7 +94,7 @@ def cost_at_dose(residuals: Residuals, in_force: float, count: float, log_det: f
     """
     if residuals.hardness is None:
         return 1.0
-    return count_at_anchor(min(1.0, max(in_force, _LEAST_IN_FORCE)), count, log_det)
+    return count_ratio(min(1.0, max(in_force, _LEAST_IN_FORCE)), count, log_det)
 
 
 def lean(residuals: Residuals, is_deep: bool, is_moving: bool = False) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_marglik.estimators import LogDet
+from lightning_marglik.estimators.base import count_ratio
 from lightning_marglik.estimators.occasional import CARRIED
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.residuals import Residuals
@@ -130,7 +131,8 @@ class Update:
             return log_det, per_group(squares, {})
         sizes = {n: s.new_tensor(self.decay.parameters[n].numel()) for n, s in squares.items()}
         total = log_det.count
-        kept = {name: rules.count_at_anchor(f, total, log_det.value) for name, f in factors.items()}
+        # Multiplying a layer's squares is the same as multiplying its precision.
+        kept = {name: count_ratio(f, total, log_det.value) for name, f in factors.items()}
         shares = per_group(sizes, kept) / per_group(sizes, {}).clamp(min=1)
         counts = log_det.effective_parameters * shares
         return replace(log_det, effective_parameters=counts), per_group(squares, factors)

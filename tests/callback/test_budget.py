@@ -15,7 +15,7 @@ from pytest import approx
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik.estimators import KFAC, SLQ, auto
-from lightning_marglik.estimators.kfac import Blocks
+from lightning_marglik.estimators.blocks import Blocks
 from lightning_marglik.estimators.occasional import Carried
 from lightning_marglik.tuning import rules
 from lightning_marglik.watching import reservoir

@@ -156,11 +156,21 @@ def test_on_easy_labels_nothing_is_added_to_weights_that_feed_a_normalisation(pr
     assert look.is_own == [True, False]
 
 
-def test_the_decay_in_force_is_what_the_users_optimizer_would_take():
-    optimizer = partial(MOMENTUM, weight_decay=1e-4)
-    module, reference = (Plain(optimizer=optimizer) for _ in range(2))
+def squared_error(output, target):
+    return F.mse_loss(output, 2 * F.one_hot(target, 3).to(output))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "loss"),
+    [
+        (partial(MOMENTUM, weight_decay=1e-4), F.cross_entropy),
+        (partial(torch.optim.Adam, lr=0.01), squared_error),
+    ],
+)
+def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer, loss):
+    module, reference = (Plain(loss=loss, optimizer=optimizer) for _ in range(2))
     data = loader(batch_size=4)
-    callback = tuned(module, data, {"max_epochs": 20})
+    callback = tuned(module, data, {"max_epochs": 20}, likelihood=None)
 
     class Replay(L.Callback):
         def on_train_epoch_end(self, trainer, _):
@@ -172,7 +182,7 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take():
     torch.testing.assert_close(weights(module), weights(reference), atol=1e-4, rtol=0)
 
 
-def test_adam_gets_the_decoupled_decay_that_pulls_as_hard_as_the_reported_one():
+def test_a_classifier_under_adam_gets_a_decoupled_decay_that_pulls_as_hard():
     module = Plain(optimizer=partial(torch.optim.Adam, lr=0.01))
     reference = Plain(optimizer=partial(torch.optim.AdamW, lr=0.01, weight_decay=0))
     data = loader(batch_size=4)

@@ -169,6 +169,6 @@ def test_a_wide_layer_with_few_rows_has_the_same_value_from_their_gram_matrix(
     monkeypatch.setattr(torch.linalg, "eigvalsh", lambda x: sides.append(x.shape[-1]) or solve(x))
     few = log_evidence(model, batches, **options)
     assert max(sides) == 40
-    monkeypatch.setattr("lightning_marglik.estimators.kfac._WIDE", 999)
+    monkeypatch.setattr("lightning_marglik.estimators.blocks._WIDE", 999)
     wide = log_evidence(model, batches, **options)
     assert (few.log_det, few.by_group) == (approx(wide.log_det), approx(wide.by_group))
