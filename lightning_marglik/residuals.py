@@ -1,5 +1,6 @@
 """What a network's residuals say about its training: how far it has come, and what holds it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from torch import Tensor
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.survey import is_live
 from lightning_marglik.errors import NonFiniteError
+from lightning_marglik.estimators.base import Statistics, add_to
 from lightning_marglik.hyperparameters import current
 from lightning_marglik.priors import Prior
 from lightning_marglik.term import Term
@@ -55,26 +57,26 @@ def watch_residuals(
     # With a mean, the offsets from it have a scale.
     weights = {n: w for n, w in curvature.weights.items() if prior.mean or n not in scale_free}
     means = _RunningMeans()
+    by_term: dict[int, Statistics] = defaultdict(dict)
 
-    def of_batch(terms: list[Term]) -> list[dict[str, Tensor]]:
-        return [
-            _sums(term, partial(means.add, i), weights, prior) if is_live(term) else {}
-            for i, term in enumerate(terms)
-        ]
+    def of_batch(terms: list[Term]) -> None:
+        for i, term in enumerate(terms):
+            if is_live(term):
+                for name, value in _sums(term, partial(means.add, i), weights, prior).items():
+                    add_to(by_term[i], name, value)
 
     depth = _depth(curvature, {name: w for name, w in weights.items() if w.ndim > 1})
-    return partial(_summed_up, curvature, curvature.passes.alongside(of_batch), depth)
+    return partial(_summed_up, curvature, curvature.passes.alongside(of_batch), by_term, depth)
 
 
 def _summed_up(
-    curvature: Curvature, found: list[list[dict[str, Tensor]]], depth: float
+    curvature: Curvature, seen: list[None], by_term: Mapping[int, Statistics], depth: float
 ) -> Residuals:
-    batches = curvature.passes.completed(found)
+    curvature.passes.completed(seen)
     scales = curvature.survey().scales
     sums = curvature.total(
-        {name: scale * value if name in _SCALED else value for name, value in of_term.items()}
-        for batch in batches
-        for of_term, scale in zip(batch, scales, strict=True)
+        {name: scales[i] * value if name in _SCALED else value for name, value in of_term.items()}
+        for i, of_term in by_term.items()
     )
     totals = torch.stack([sums[name] for name in (*_SCALED, "squares", "sizes")])
     if not totals.isfinite().all():

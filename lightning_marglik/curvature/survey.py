@@ -1,6 +1,6 @@
 """What one forward pass over a sample reveals: its size, its fit, and what it depends on."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +16,8 @@ from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.spool import Spool
 from lightning_marglik.term import Term, joined
+
+_SMALL = 2**14  # Numbers.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Survey:
 class Surveyor:
     """Takes note of one batch after another. Its length is how many it has seen.
 
+    It keeps few small tensors. With one for each batch, malloc could not reuse the space between
+    them, and the process would grow with the data.
+
     Attributes:
         used: The weights that their outputs depend on.
         inner: The hyperparameters that those depend on.
@@ -67,9 +72,10 @@ class Surveyor:
         self._weights = weights
         self.used: set[str] = set()
         self.inner: set[str] = set()
-        self._sums: list[Tensor] = []
+        self._sums: list[list[list[float]]] = []
         self._sizes: list[tuple[int, int]] = []
         self._kept: Spool[list[Term]] = Spool()
+        self._small: list[list[Term]] = []
 
     def __len__(self) -> int:
         return len(self._sums)
@@ -85,23 +91,28 @@ class Surveyor:
             self.used |= {name for name, weight in self._weights.items() if weight in graph}
             self.inner |= {name for name, h in tuned.items() if h.value in graph}
         self._sizes += [(len(t.output), t.output.numel()) for t in terms if is_live(t)]
-        sums = torch.stack([_sums(term, objective, examples) for term in terms]).cpu().double()
+        sums = torch.stack([_sums(term, objective, examples) for term in terms]).cpu()
         if not sums.isfinite().all():
             raise NonFiniteError("The log likelihood of a sampled batch is not finite.")
-        _require_same_terms([*self._sums[:1], sums])
-        self._sums.append(sums)
-        if tuned.keys() - self.inner or not self._kept:
-            self._kept.append([_condensed(t) if self._kept else t.detached() for t in terms])
+        self._sums.append(sums.tolist())
+        _require_same_terms([self._sums[0], self._sums[-1]])
+        if not self._kept:
+            self._kept.append([term.detached() for term in terms])
+        elif tuned.keys() - self.inner:
+            self._small = _joined([*self._small, [_condensed(term) for term in terms]])
+            if sum(term.output.numel() for each in self._small for term in each) > _SMALL:
+                self._flush()
 
     def finish(self, n_data: int | None, ranks: Ranks) -> Survey:
         """Sum up every rank's batches. With no ``n_data``, they are the whole data set."""
+        self._flush()
         declared_sizes = [term.n_data for terms in self._kept[:1] for term in terms]
         shares = ranks.gather((self._sums, self._sizes, self.used, self.inner, declared_sizes))
         all_sums, sizes, used, inner, all_sizes = zip(*shares, strict=True)
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")
         _require_same_terms(sums)
-        examples, counts, masses, fits, factors = torch.stack(sums).sum(0).T
+        examples, counts, masses, fits, factors = torch.tensor(sums, dtype=torch.float64).sum(0).T
         pairs = zip(max(all_sizes, key=len), examples, strict=True)
         sets = [int(size or n_data or seen) for size, seen in pairs]
         observations = torch.tensor(sets) * counts / examples.clamp(min=1)
@@ -122,6 +133,10 @@ class Surveyor:
             inner=set().union(*inner),
             terms=_joined(self._kept) if self._kept.is_in_memory else self._kept,
         )
+
+    def _flush(self) -> None:
+        while self._small:
+            self._kept.append(self._small.pop(0))
 
 
 def is_live(term: Term) -> bool:
@@ -182,7 +197,7 @@ def _sums(term: Term, objective: Objective, in_batch: int | None) -> Tensor:
     return torch.stack([examples, term.count(), term.mass(), term.log_likelihood(), factor])
 
 
-def _require_same_terms(sums: list[Tensor]) -> None:
+def _require_same_terms(sums: Sequence[Sized]) -> None:
     if len({len(batch) for batch in sums}) > 1:
         raise SetupError(
             "`marglik_step` must return the same terms, in the same order, for every batch. "
