@@ -240,7 +240,7 @@ def shrink_allowance(has_momentum: bool, has_mean: bool) -> float:
     small. Decay holds the loss up, and training then goes on breaking down every few epochs.
     Decay toward a prior's mean shrinks what was learnt and keeps the rest, which may be random.
     """
-    return (1.0 if has_momentum else 0.1) * (0.4 if has_mean else 1.0)
+    return (1.0 if has_momentum else 0.1) * (0.2 if has_mean else 1.0)
 
 
 def if_worthwhile(added: float, own: float, has_momentum: bool) -> float:
