@@ -140,6 +140,7 @@ def test_with_a_mean_a_regressions_swing_counts_by_its_size():
 
 
 def test_no_momentum_and_a_mean_each_bear_less_of_the_shrink():
+    assert rules.shrink_allowance(1, 1, is_coupled=True) < rules.shrink_allowance(1, 1)
     found = [rules.shrink_allowance(momentum, mean) for momentum in (1, 0) for mean in (0, 1)]
     assert found == approx([1, 0.4, 0.1, 0.04])
 

@@ -150,7 +150,7 @@ class Decay:
         if not divisor and slot.kind is not Kind.UNKNOWN:
             return Amounts(own, penalty=change)
         has_momentum = not lacks_momentum(slot.group)
-        allowance = rules.shrink_allowance(has_momentum, has_mean)
+        allowance = rules.shrink_allowance(has_momentum, has_mean, slot.kind is Kind.COUPLED)
         most = allowance * dose.fastest_shrink / max(rate_of(slot.group), 1e-30)
         penalty = min(change * (unit or 1), divisor and most * divisor)
         penalty = rules.if_worthwhile(penalty, counted * (unit or 1), has_momentum)

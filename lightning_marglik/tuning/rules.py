@@ -233,14 +233,16 @@ def decouples(residuals: Residuals) -> bool:
     return residuals.hardness is not None
 
 
-def shrink_allowance(has_momentum: bool, has_mean: bool) -> float:
+def shrink_allowance(has_momentum: bool, has_mean: bool, is_coupled: bool = False) -> float:
     """How much of :func:`fastest_shrink` training bears.
 
     Normalised steps with no momentum, as RMSprop's are by default, are stable only once the loss is
     small. Decay holds the loss up, and training then goes on breaking down every few epochs.
     Decay toward a prior's mean shrinks what was learnt and keeps the rest, which may be random.
+    Beside an optimizer's own coupled decay, toward zero, it costs accuracy sooner.
     """
-    return (1.0 if has_momentum else 0.1) * (0.2 if has_mean else 1.0)
+    toward_mean = 0.2 if is_coupled else 0.4
+    return (1.0 if has_momentum else 0.1) * (toward_mean if has_mean else 1.0)
 
 
 def if_worthwhile(added: float, own: float, has_momentum: bool) -> float:
