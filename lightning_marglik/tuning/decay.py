@@ -47,6 +47,10 @@ class Amounts(NamedTuple):
     penalty: float = 0.0  # Times its offset from the prior's mean, is added to its gradient.
     shrink: float = 0.0  # Times the learning rate and that offset, is taken from the weight itself.
 
+    def added(self, divisor: float) -> float:
+        """The coupled decay that the last two amount to, where a gradient has this ``divisor``."""
+        return self.penalty + self.shrink * divisor
+
 
 class Change(NamedTuple):
     """The user's ``weight_decay``, and the one that is in force."""
@@ -158,12 +162,6 @@ class Decay:
             return Amounts(own, shrink=penalty / divisor)
         return Amounts(own, penalty=penalty)
 
-    def added(self, slot: Slot, divisors: Mapping[str, float] | None = None) -> float:
-        """The coupled decay that its penalty and its shrinking amount to."""
-        divisors = self.state.dose.divisors if divisors is None else divisors
-        amounts = self.amounts(slot)
-        return amounts.penalty + amounts.shrink * divisors.get(slot.name, 0.0)
-
     def by_input(self, slot: Slot) -> Tensor:
         """The further penalty on each input of a weight that has ratios, within a stable step."""
         dose = self.state.dose
@@ -185,7 +183,8 @@ class Decay:
             unit = self.unit(slot)
             key = self._key(slot)
             kept = amounts.own if amounts.own > _NEARLY_NONE else 0.0
-            now = kept + (self.added(slot) / unit if unit else 0)
+            added = amounts.added(self.state.dose.divisors.get(slot.name, 0))
+            now = kept + (added / unit if unit else 0)
             changes.setdefault(key, []).append(Change(decay_of(slot.group), now))
             if amounts.penalty and not unit:
                 changes.setdefault(f"{key}/penalty", []).append(Change(0.0, amounts.penalty))
@@ -219,10 +218,9 @@ class Decay:
         decays = self._as_decays(precision)
         present = wanted = 0.0
         for slot, square in zip(slots, torch.stack(squares).tolist() if slots else [], strict=True):
-            own = 0.0 if prior.mean else self.amounts(slot).own
-            present += square * (
-                self.added(slot, divisors) + own * (self.unit(slot, divisors) or 0)
-            )
+            amounts = self.amounts(slot)
+            own = 0.0 if prior.mean else amounts.own * (self.unit(slot, divisors) or 0)
+            present += square * (amounts.added(divisors.get(slot.name, 0)) + own)
             wanted += square * decays[slot.name]
         return present / wanted if wanted else 0.0
 

@@ -36,7 +36,8 @@ class Penalty:
         """``½ Σ decay × ‖θ - mean‖²``. Weights that it is backpropagated to get no second one."""
         if not (slots := list(self.decay.slots())):
             return torch.zeros(())
-        decays = [self.decay.added(slot) for slot in slots]
+        divisors = self.decay.state.dose.divisors
+        decays = [self.decay.amounts(slot).added(divisors.get(slot.name, 0)) for slot in slots]
         squares = torch.stack(
             [at_least_float32(offset).square().sum() for offset in self._offsets(slots)]
         )
