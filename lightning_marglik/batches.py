@@ -1,14 +1,17 @@
 """Find the inputs and the target in a batch, for a module whose step is not read."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_marglik.errors import SetupError, blamed
 from lightning_marglik.reading.tape import OWN_STEP
+from lightning_marglik.trees import Tree
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _INPUT_KEYS = ("x", "inputs", "input", "images", "image", "features", "pixel_values")
@@ -59,6 +62,31 @@ def transferred(batch: Any, model: nn.Module, device: torch.device) -> Any:
         for holder in (overriding or having)[:1]:
             batch = getattr(holder, name)(batch, *arguments, 0)
     return batch
+
+
+def batches_of(data: Any) -> Iterator[Any]:
+    """Of a loader, or of several. Shorter ones start again, as in a Trainer."""
+    if hasattr(data, "iterables"):  # Lightning's `CombinedLoader` adds two indices.
+        yield from (batch for batch, *_ in data)
+        return
+    tree = (
+        Tree.of(data, opens=lambda part: isinstance(part, dict | tuple))
+        if _has_loaders(data)
+        else None
+    )
+    if not tree:
+        yield from data
+        return
+    streams = [chain.from_iterable(repeat(loader)) for loader in tree.leaves]
+    for _ in range(max(map(len, tree.leaves))):
+        yield Tree(tree.layout, [*map(next, streams)]).build()
+
+
+def _has_loaders(data: Any) -> bool:
+    parts = (
+        data.values() if isinstance(data, dict) else data if isinstance(data, list | tuple) else ()
+    )
+    return any(isinstance(part, DataLoader) for part in parts)
 
 
 def has_forward(model: nn.Module) -> bool:

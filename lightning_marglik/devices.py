@@ -1,9 +1,12 @@
 """What depends on the device: random streams, precision, the size of chunks, and its memory."""
 
+import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,23 +25,35 @@ def normal_like(shape: tuple[int, ...], like: Tensor, seed: int) -> Tensor:
     return torch.randn(shape, generator=stream, device=like.device).to(like.dtype)
 
 
-def random_states(device: torch.device) -> list[Tensor]:
-    """Of the global streams that a model on ``device`` draws from: the CPU's, and its own."""
+def random_states(device: torch.device) -> list[Any]:
+    """Of the global streams that a model on ``device`` draws from: Python's, NumPy's, torch's."""
     own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *own]
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *own]
 
 
-def set_random_states(device: torch.device, states: list[Tensor]) -> None:
+def set_random_states(device: torch.device, states: list[Any]) -> None:
     """The inverse of :func:`random_states`."""
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.get_device_module(device).set_rng_state(state, device)
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    _set_torchs(device, states[2:])
+
+
+def random_mark(device: torch.device) -> int:
+    """A number that changes whenever one of those streams is drawn from."""
+    pythons, (_, keys, *place), *torchs = random_states(device)
+    return hash((pythons, keys.tobytes(), *place, *(x.numpy().tobytes() for x in torchs)))
 
 
 def seed_streams(device: torch.device, seed: int) -> None:
-    """Seed those streams, and no other device's."""
+    """Seed torch's streams on the CPU and on ``device``, and no other device's."""
     places = dict.fromkeys([torch.device("cpu"), device])
-    set_random_states(device, [generator(place, seed).get_state() for place in places])
+    _set_torchs(device, [generator(place, seed).get_state() for place in places])
+
+
+def _set_torchs(device: torch.device, states: list[Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    for state in states[1:]:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def wait_for(device: torch.device) -> None:

@@ -18,7 +18,11 @@ class SetupError(MarglikError, ValueError):
 
 
 class UnreadableError(SetupError):
-    """``training_step`` does not show a likelihood. Once a fit has begun, an update is skipped."""
+    """``training_step`` does not show a likelihood, or cannot be repeated."""
+
+
+class OutdatedError(MarglikError):
+    """A sampled step has other terms than expected. The tuner reads the sample again."""
 
 
 class TooLargeError(MarglikError):
@@ -57,14 +61,14 @@ def room_failures() -> Iterator[None]:
 
 @contextmanager
 def numerical_failures() -> Iterator[None]:
-    """Turn a failed factorisation, an overflow or a value outside its domain into one error."""
+    """Turn a failed factorisation, an overflow or a problem grown too large into one error."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, UnreadableError | TooLargeError):
+        if isinstance(error, TooLargeError):
             raise NonFiniteError(str(error)) from error
         # A failure in `forward` comes wrapped in advice on how to read the batch.
         cause = error.__cause__ if isinstance(error, SetupError) else error
-        if not isinstance(cause, torch.linalg.LinAlgError | ArithmeticError | ValueError):
+        if not isinstance(cause, torch.linalg.LinAlgError | ArithmeticError):
             raise
         raise NonFiniteError(f"{type(cause).__name__}: {cause}") from cause

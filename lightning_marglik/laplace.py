@@ -80,7 +80,12 @@ class Laplace:
     def last_layer(self, sample: Sample, trainable: Collection[str]) -> list[str]:
         """The subset's weights in the layer that each term applies last."""
         with self.open(replace(sample, batches=sample.batches[:1]), trainable) as curvature:
-            layers = set().union(*sample.ranks.gather(_last_layers(curvature)))
+            last = [
+                last_weight(term.output, curvature.weights) for term in curvature.passes.first()
+            ]
+            layers = {
+                _module_of(name) for rank in sample.ranks.gather(last) for name in rank if name
+            }
         return [name for name in self.subset if _module_of(name) in layers]
 
     @contextmanager
@@ -200,20 +205,16 @@ class Laplace:
             return list({x[0]: x for rank in sample.ranks.gather(layers) for x in rank}.values())
 
 
-def _last_layers(curvature: Curvature) -> set[str]:
-    """For each term, the layer whose matrix is applied last. Declaration order does not matter."""
-    layers = set()
-    for batch in curvature.roots("ggn", first_only=True):
-        graph = Graph([batch.term.output])
-        distance = graph.distances()
-        ranked = [
-            (weight.ndim < 2, distance[node], name)
-            for name, weight in batch.weights.items()
-            for node, _, _ in graph.uses(weight)
-        ]
-        if ranked:
-            layers.add(_module_of(min(ranked)[-1]))
-    return layers
+def last_weight(output: Tensor, weights: Mapping[str, Tensor]) -> str | None:
+    """The matrix that is applied last on the way to ``output``, wherever it was declared."""
+    graph = Graph([output])
+    distance = graph.distances()
+    ranked = [
+        (weight.ndim < 2, distance[node], name)
+        for name, weight in weights.items()
+        for node, _, _ in graph.uses(weight)
+    ]
+    return min(ranked)[-1] if ranked else None
 
 
 def _module_of(name: str) -> str:

@@ -1,7 +1,7 @@
 """The objective that training minimises, as terms."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from lightning_marglik.hyperparameters import declared
 from lightning_marglik.likelihoods import Gaussian, Likelihood, as_likelihood
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
+from lightning_marglik.reading.modes import Calm, Modes
 from lightning_marglik.reading.reader import Reader
 from lightning_marglik.reading.tape import Tape
 from lightning_marglik.snapshots import Snapshot
@@ -24,8 +25,10 @@ class Objective:
 
     Attributes:
         likelihood: The one given. A name of the model's only one, or none, means that one.
+        is_given: Whether it was given, and is not merely the one that the model holds.
         is_only_named: Whether it was made from a name, and so has no options of the user's.
         reader: What turns tapes into terms, if the objective is read from ``training_step``.
+        modes: Which of its modules run in which mode. By default all are in eval mode.
         parameters: By the names that they have now. Pruning renames them later.
         hyperparameters: Those of the model and of the likelihood.
     """
@@ -39,7 +42,9 @@ class Objective:
         self.model = model
         self.temperature = temperature
         self.likelihood = held[0] if len(held) == 1 else None
+        self.is_given = likelihood is not None
         self.is_only_named = False
+        self.modes = Modes()
         self.reader: Reader | None = None
         self.parameters = parameters_of(model)
         if likelihood is not None:
@@ -56,13 +61,23 @@ class Objective:
                 "`torch.view_as_complex` in `forward`."
             )
 
-    def reading(self, reader: Reader) -> "Objective":
-        """The same model, with the terms and the likelihood that ``reader`` finds in tapes."""
+    def follow(self, reader: Reader) -> None:
+        """From now on, have the terms and the likelihood that ``reader`` finds in tapes."""
+        self.reader = reader
+        likelihoods = [reader.likelihood(place.kind) for place in reader.places]
+        self.likelihood = likelihoods[0]
+        self.hyperparameters = declared(self.model, *likelihoods)
+
+    def under(self, modes: Modes) -> "Objective":
+        """The same, in other modes."""
         objective = copy.copy(self)
-        objective.reader = reader
-        objective.likelihood = reader.likelihood.to(self.device)
-        objective.hyperparameters = declared(self.model, objective.likelihood)
+        objective.modes = modes
         return objective
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the model has gained, lost or replaced a parameter."""
+        return {*self.model.parameters()} != {*self.parameters.values()}
 
     @property
     def device(self) -> torch.device:
@@ -96,9 +111,9 @@ class Objective:
         return self.likelihood.common_factor(next(iter(held)).value)
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
-        """Write these values into the declared hyperparameters."""
-        for name, value in values.items():
-            self.hyperparameters[name].value.copy_(value)
+        """Write these values into the declared hyperparameters that have their names."""
+        for name in values.keys() & self.hyperparameters.keys():
+            self.hyperparameters[name].value.copy_(values[name])
 
     def pieces(self, batches: list[Snapshot], count: int) -> list[Snapshot]:
         """Each of ``batches`` in up to ``count`` pieces."""
@@ -109,9 +124,10 @@ class Objective:
     def terms(self, batch: Snapshot) -> list[Term]:
         """Run the model on ``batch``."""
         if self.reader and isinstance(batch, Tape):
-            terms = [self.checked(term) for term in self.reader.terms(self.model, batch)]
+            found: Sequence[Term] = self.reader.terms(self.model, self.modes, batch)
         else:
-            terms = [self.checked(term) for term in self.declared_terms(batch.restored(self.model))]
+            found = self.declared_terms(batch.restored(self.model))
+        terms = [self.checked(term) for term in found]
         if batch.real is None:
             return terms
         return [t.first(batch.real) if len(t.output) == batch.examples else t for t in terms]
@@ -119,7 +135,8 @@ class Objective:
     def declared_terms(self, batch: object) -> list[Term]:
         """As ``marglik_step`` or ``forward`` gives them, unchecked."""
         step = getattr(self.model, "marglik_step", None)
-        result = step(batch) if step else output_and_target(self.model, batch)
+        with Calm():
+            result = step(batch) if step else output_and_target(self.model, batch)
         items = list(result) if isinstance(result, list | tuple) else [result]
         if len(items) == 2 and not any(isinstance(item, Term) for item in items):
             if self.likelihood is None:
@@ -144,6 +161,8 @@ class Objective:
                 f"The target is a {type(term.target).__name__}. Return a tensor in `marglik_step`."
             )
         output = at_least_float32(logits_of(term.output))
+        if output.dtype == torch.float64:  # As after a product with a float64 constant.
+            output = at_least_float32(output.to(next(self.model.parameters()).dtype))
         if term.target.shape[:1] == (1,) and output.shape[:1] != (1,):
             output = output.unsqueeze(0)  # `squeeze()` took the dimension of a lone example.
         term.likelihood.require_meaningful(output, term.target)

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_marglik.errors import MarglikError, NonFiniteError, OutOfRoomError
+from lightning_marglik.errors import MarglikError, NonFiniteError, OutdatedError, OutOfRoomError
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 # The states that a rank may vote, from well to worst, by what the others then raise.
-_STATES = (type(None), NonFiniteError, OutOfRoomError, MarglikError)
+_STATES = (type(None), NonFiniteError, OutdatedError, OutOfRoomError, MarglikError)
 
 
 @dataclass(frozen=True)

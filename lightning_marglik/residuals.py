@@ -16,7 +16,7 @@ from lightning_marglik.hyperparameters import current
 from lightning_marglik.priors import Prior
 from lightning_marglik.term import Term
 
-_MASKED = -1e3  # A logit below this has been set there, to rule its class out.
+_MASKED = -80  # A logit below this has been set there to rule its class out, often to -100.
 _SCALED = ("pull", "pull_from_mean", "misfit", "constant_misfit")
 
 

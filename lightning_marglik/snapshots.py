@@ -19,10 +19,13 @@ class Snapshot:
 
     Attributes:
         tree: Its parts.
-        examples: The first dimension of its tensors, if they agree on it.
+        examples: How many it holds, if that is known. By default its tensors' first dimension.
         on_host: For each tensor, whether the model takes it on the CPU, as it does lengths.
         real: If its last examples only even out the ranks, how many come before them.
         keeps_graph: Whether outputs can be differentiated in the tensors that it was made of.
+        shapes: Of the tensors of the batch that it stands for.
+        is_raw: Whether training has not seen it, so that it may be in too high a precision.
+        is_time_major: Whether its examples are along the second dimension.
     """
 
     tree: Tree
@@ -30,6 +33,9 @@ class Snapshot:
     on_host: Sequence[bool]
     real: int | None = None
     keeps_graph: bool = False
+    shapes: Sequence[torch.Size] = ()
+    is_raw: bool = False
+    is_time_major: bool = False
 
     @classmethod
     def of(cls, batch: Any, *, copy: bool = True, waits: bool = False) -> "Snapshot":
@@ -40,7 +46,7 @@ class Snapshot:
         tree = Tree.of(batch)
         on_host = [tensor.is_cpu for tensor in tree.tensors]
         copies = tree.map(lambda t: t.detach().to("cpu", non_blocking=not waits, copy=copy))
-        return cls(copies, examples_in(tree), on_host)
+        return cls(copies, examples_in(shapes := shapes_in(tree)), on_host, shapes=shapes)
 
     @classmethod
     def around(cls, batch: Any) -> "Snapshot":
@@ -50,7 +56,10 @@ class Snapshot:
         tree = Tree.of(batch)
         parts = Tree.of(batch, lambda x: is_container(x) and not isinstance(x, PackedSequence))
         sizes = {part.batch_sizes for part in parts.leaves if isinstance(part, PackedSequence)}
-        return cls(tree, examples_in(tree), [tensor in sizes for tensor in tree.tensors])
+        on_host = [tensor in sizes for tensor in tree.tensors]
+        # A worker's tensors are in shared memory, and each holds a file open.
+        own = tree.map(lambda tensor: tensor.clone() if _is_from_a_worker(tensor) else tensor)
+        return cls(own, examples_in(shapes := shapes_in(tree)), on_host, shapes=shapes, is_raw=True)
 
     @property
     def counted(self) -> int | None:
@@ -62,15 +71,18 @@ class Snapshot:
         """How many numbers it holds."""
         return sum(tensor.numel() for tensor in self.tree.tensors)
 
-    def restored(self, model: nn.Module) -> Any:
-        """A copy of the batch, which the model may change, on its device and in its precision."""
+    def restored(self, model: nn.Module, least: torch.dtype | None = None) -> Any:
+        """A copy that the model may change, on its device, in its precision or the ``least``."""
         weight = next(model.parameters())
         on_host = iter(self.on_host)
         wait_for(weight.device)
 
         def copy(tensor: Tensor) -> Tensor:
             device = torch.device("cpu") if next(on_host) else weight.device
-            dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+            dtype = tensor.dtype
+            if tensor.is_floating_point():
+                wide = torch.promote_types(dtype, least or weight.dtype)
+                dtype = weight.dtype if self.is_raw else wide
             return (tensor if self.keeps_graph else tensor.detach()).to(device, dtype, copy=True)
 
         return self.tree.map(copy).build()
@@ -82,6 +94,8 @@ class Snapshot:
         examples = self.examples
 
         def part(rows: Tensor, tensor: Tensor) -> Tensor:
+            if self.is_time_major and tensor.shape[1:2] == (examples,):
+                return tensor[:, rows[0] : rows[-1] + 1]
             each, rest = divmod(len(tensor), examples) if tensor.ndim else (0, 1)
             return tensor if rest else tensor[rows[0] * each : (rows[-1] + 1) * each]
 
@@ -97,7 +111,16 @@ class Snapshot:
         return replace(self, real=real)
 
 
-def examples_in(tree: Tree) -> int | None:
-    """The first dimension of a batch's tensors, if they agree on it."""
-    sizes = {tensor.shape[0] for tensor in tree.tensors if tensor.ndim}
+def _is_from_a_worker(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.is_shared()
+
+
+def shapes_in(tree: Tree) -> list[torch.Size]:
+    """Of a batch's tensors, but for its scalars and those that are ragged."""
+    return [tensor.shape for tensor in tree.tensors if tensor.ndim and not tensor.is_nested]
+
+
+def examples_in(shapes: Sequence[torch.Size], dim: int = 0) -> int | None:
+    """The size of that dimension, if they agree on it. A vector's only one counts as any."""
+    sizes = {shape[min(dim, len(shape) - 1)] for shape in shapes}
     return sizes.pop() if len(sizes) == 1 else None

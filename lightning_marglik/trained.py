@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
 
-from lightning_marglik.batches import transferred
+from lightning_marglik.batches import batches_of, transferred
 from lightning_marglik.cross_validation import Origin, cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.errors import (
@@ -29,14 +31,15 @@ from lightning_marglik.priors import (
     parameters_of,
 )
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.sharing import shared
+from lightning_marglik.reading.modes import Modes
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.spool import Spool
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
-from lightning_marglik.watching.first_step import reading
-from lightning_marglik.watching.rehearsal import rehearsed
-from lightning_marglik.watching.size import counted, distinct_examples
+from lightning_marglik.watching.branches import as_in_training, modes_for
+from lightning_marglik.watching.rehearsal import read_step
+from lightning_marglik.watching.reservoir import Draw, without_padding
+from lightning_marglik.watching.size import Counting, loaders_in
 
 Initial = nn.Module | Mapping[str, Tensor]
 
@@ -83,11 +86,13 @@ def log_evidence(
         True
     """
     objective = Objective(model, likelihood, temperature)
-    kept: Sequence[Snapshot] = Spool(map(Snapshot.around, batches))
-    if _has_only_its_step(objective):
-        objective, kept = read_step(objective, kept, seed, checks=True)
-    sample = Sample(kept, Ranks(objective.device), n_data, seed)
+    counting = Counting(n_data)
+    given = enumerate(map(Snapshot.around, batches_of(batches)))
+    kept: Sequence[Snapshot] = Spool(counting.counted(x, batches, i) for i, x in given)
     trainable = [name for name, p in objective.parameters.items() if p.requires_grad]
+    objective.modes = as_in_training(model, Modes()) if model.training else Modes()
+    kept = _as_trained(objective, kept, trainable, counting, False, loader=batches, seed=seed)
+    sample = Sample(kept, Ranks(objective.device), n_data, seed)
     laplace = Laplace(objective, subset, trainable, sample)
     by_layer = isinstance(prior_precision, Mapping) and "prior_precision" not in prior_precision
     names = [name for name in laplace.subset if name in trainable]
@@ -97,7 +102,9 @@ def log_evidence(
         evidence = laplace.measure(curvature, gaussian, estimator or Auto(precise=True)).evidence
     if cross_validate is None and estimator:
         return evidence
-    task = Trained(laplace, gaussian, trainable, Origin(), sample, sample, kept[0])
+    task = Trained(
+        laplace, gaussian, trainable, Origin(), sample, kept[0], _repeats(batches, sample)
+    )
     return task.cross_validated(evidence, estimator, cross_validate, initial)
 
 
@@ -110,9 +117,9 @@ class Trained:
         prior: Over those.
         moved: All the weights that training has moved.
         origin: Where they began.
-        sample: This rank's part of the data.
-        whole: All of it.
+        sample: This rank's data.
         first_batch: As the loader gave it.
+        has_repeats: Whether the batches hold some examples several times, and lack others.
     """
 
     laplace: Laplace
@@ -120,8 +127,8 @@ class Trained:
     moved: list[str]
     origin: Origin
     sample: Sample
-    whole: Sample
     first_batch: Snapshot
+    has_repeats: bool
 
     @contextmanager
     def open(self) -> Iterator[tuple[Curvature, Prior]]:
@@ -147,9 +154,12 @@ class Trained:
         objective, memory = self.laplace.objective, (estimator or Auto()).max_memory
         origin = self.origin if initial is None else Origin(_by_name(initial, self.moved), [])
         try:
-            value, stderr = cross_validated(
-                objective, self.moved, origin, self.whole, memory, self.sample.ranks
-            )
+            if self.has_repeats:
+                raise SetupError(
+                    "Cross-validation needs each example once, which several loaders or rows that "
+                    "the step draws at random do not give."
+                )
+            value, stderr = cross_validated(objective, self.moved, origin, self.sample, memory)
         except MarglikError as error:
             if is_wanted:
                 raise
@@ -163,12 +173,11 @@ def at_tuned_values(
     settings: Settings,
     saved: dict[str, Any],
     subset: Patterns | None,
-    request: str,
     tick: Callable[[], object],
 ) -> Trained:
     """Read all of ``loader``, and take the prior from a tuner's ``saved`` state.
 
-    Ranks that make the same ``request`` share the work. ``tick`` is called after each batch.
+    Ranks whose loaders are shards work together. ``tick`` is called after each batch.
     """
     if not saved:
         raise SetupError(
@@ -179,35 +188,42 @@ def at_tuned_values(
     state = State.loaded(saved, objective.device)
     if missing := [name for name in state.covered if name not in objective.parameters]:
         raise SetupError(f"This is not the model that was tuned: it lacks {missing}.")
+    counting, watched = Counting(settings.n_data and int(settings.n_data)), saved["watched"]
+    counting.is_time_major = watched["is_time_major"]
+    ranks = _sharing(loader, model)
     given: Spool[Snapshot] = Spool()
-    for index, batch in enumerate(loader):
+    for index, batch in enumerate(batches_of(loader)):
         kept = Snapshot.of(transferred(batch, model, objective.device), waits=True)
-        given.append(kept if settings.n_data else counted(kept, loader, index))
+        kept = counting.counted(kept, loader, index)
+        kept = without_padding(kept, Draw(0, index, loader)) if ranks.size > 1 else kept
+        if kept.real != 0:
+            given.append(kept)
         tick()
-    batches: Sequence[Snapshot] = given
-    if state.loss.is_read or _has_only_its_step(objective):
-        objective, batches = read_step(objective, given, settings.seed, checks=settings.check_loss)
+    parameters = objective.parameters.items()
+    moved = [name for name, p in parameters if p.requires_grad or name in state.covered]
+    objective.modes = Modes(**watched["modes"])
+    options = {"last": watched["last"], "seed": settings.seed, "checks": settings.check_loss}
+    batches = _as_trained(
+        objective, given, moved, counting, state.loss.is_read, loader=loader, **options
+    )
     held = declared(model).values()  # The model's own values go with its weights.
     objective.assign(
-        {n: state.values[n] for n, h in objective.hyperparameters.items() if h not in held}
+        {n: x for n, x in state.values.items() if objective.hyperparameters.get(n) not in held}
     )
 
     size = _examples_in(loader, batches)
-    if settings.n_data and size > 1.1 * settings.n_data:
+    if settings.n_data and len(loaders_in(loader)) < 2 and size > 1.1 * settings.n_data:
         raise SetupError(
             f"The loader holds {size} examples, and the tuner's `n_data` is {settings.n_data}. "
             "Pass each training example once, or use `log_evidence` for other data."
         )
     n_data = state.n_data if settings.n_data else max(size, state.n_data)
-    whole = Sample(batches, Ranks(objective.device), n_data, settings.seed, tick=tick)
-    sample = shared(whole, model, loader, f"{request} {subset} {state.hyperparameters()}")
+    sample = Sample(batches, ranks, n_data, settings.seed, tick=tick)
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     laplace.subset = [name for name in laplace.subset if name in state.covered]
-    parameters = objective.parameters.items()
-    moved = [name for name, p in parameters if p.requires_grad or name in state.covered]
     began = {name: x for name, x in state.prior.mean.items() if name in (state.pretrained or ())}
     origin = Origin(began, state.pretrained)
-    return Trained(laplace, state.prior, moved, origin, sample, whole, given[0])
+    return Trained(laplace, state.prior, moved, origin, sample, given[0], _repeats(loader, sample))
 
 
 def _by_name(initial: Initial, names: list[str]) -> dict[str, Tensor]:
@@ -217,25 +233,47 @@ def _by_name(initial: Initial, names: list[str]) -> dict[str, Tensor]:
     return {name: weights[name].detach() for name in names}
 
 
-def _has_only_its_step(objective: Objective) -> bool:
-    is_declared = objective.likelihood or hasattr(objective.model, "marglik_step")
-    return hasattr(objective.model, "training_step") and not is_declared
+def _repeats(data: Any, sample: Sample) -> bool:
+    is_cycled = len(loaders := loaders_in(data)) > 1 and not Counting().size(loaders)
+    return is_cycled or bool(getattr(sample.batches[0], "drawn", None))
 
 
-def read_step(
-    objective: Objective, batches: Sequence[Snapshot], seed: int, checks: bool
-) -> tuple[Objective, Sequence[Snapshot]]:
-    """The objective as ``training_step`` has it, and the step's tapes."""
-    if not (tapes := rehearsed(objective, batches, seed)):
-        raise SetupError("There are no batches with a loss to estimate the evidence from.")
-    ranks = Ranks(objective.device)
-    objective = reading(objective, tapes[0], objective.floating, ranks, checks=checks)
-    return objective, tapes if objective.reader else batches
+def _sharing(loader: Any, model: nn.Module) -> Ranks:
+    """All ranks if ``loader`` gives each a shard of the data, and otherwise this one alone."""
+    device, sampler = next(model.parameters()).device, getattr(loader, "sampler", None)
+    if not (isinstance(sampler, DistributedSampler) and dist.is_initialized()):
+        return Ranks(device)
+    ranks = Ranks(device, dist.get_rank(), dist.get_world_size())
+    if len({*ranks.gather(str([weight.sum().item() for weight in model.parameters()]))}) > 1:
+        raise SetupError(
+            "The ranks have shards of one data set, but models with different weights. Give each "
+            "a loader with all the data."
+        )
+    return ranks
+
+
+def _as_trained(
+    objective: Objective,
+    batches: Sequence[Snapshot],
+    names: list[str],
+    counting: Counting,
+    is_read: bool,
+    **options: Any,
+) -> Sequence[Snapshot]:
+    """Make the objective the one that training had, and give its ``batches`` or their tapes."""
+    model = objective.model
+    if not (batches and hasattr(model, "training_step")):
+        return batches
+    if not hasattr(model, "marglik_step") and (is_read or not objective.likelihood):
+        batches = read_step(objective, batches, names, counting, **options)
+    if not objective.reader:
+        objective.modes = modes_for(objective, batches[0], names, Ranks(objective.device))
+    return batches
 
 
 def _examples_in(loader: Iterable[Any], batches: Sequence[Snapshot]) -> int:
     """How many distinct examples the ``batches`` from ``loader`` can hold."""
-    if isinstance(size := distinct_examples(loader), int):
+    if size := Counting().size(loader):
         return size
     drawn = sum(batch.examples or 0 for batch in batches)
     dataset = getattr(loader, "dataset", None)

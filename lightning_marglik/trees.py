@@ -63,6 +63,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else Tree.of(value).tensors
 
 
+def occurrences(value: Any) -> list[Tensor]:
+    """The same, with a tensor listed as often as ``value`` holds it."""
+    if isinstance(value, Tensor):
+        return [value]
+    pickler = _Pickler(io.BytesIO(), is_container)
+    pickler.dump(value)
+    return [pickler.leaves[i] for i in pickler.order if isinstance(pickler.leaves[i], Tensor)]
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """A copy of ``value``, with ``function`` of each tensor in its place."""
     return Tree.of(value).map(function).build()
@@ -74,6 +83,7 @@ class _Pickler(pickle.Pickler):
         self._opens = opens
         self._places: dict[int, int] = {}
         self.leaves: list[Any] = []
+        self.order: list[int] = []
 
     def persistent_id(self, thing: Any) -> int | None:
         if type(thing) in _PLAIN or self._opens(thing):
@@ -81,7 +91,8 @@ class _Pickler(pickle.Pickler):
         if id(thing) not in self._places:
             self._places[id(thing)] = len(self.leaves)
             self.leaves.append(thing)
-        return self._places[id(thing)]
+        self.order.append(self._places[id(thing)])
+        return self.order[-1]
 
 
 class _Unpickler(pickle.Unpickler):

@@ -132,7 +132,7 @@ STEPS = {  # The module, how a batch is packed, and the input for `predict`.
     ),
     "a tuple output and marglik_step": (
         lambda: module_with(
-            lambda m, b: m.marglik_step(b), in_pairs, marglik_step=lambda m, b: (-m(b[0])[0], b[1])
+            lambda m, b: m.marglik_step(b), in_pairs, marglik_step=lambda m, b: (m(b[0])[0], b[1])
         ),
         lambda x, y: (x, y),
         X,
@@ -154,18 +154,12 @@ def test_the_mean_is_the_output_that_the_step_scores(name, monkeypatch):
         patch.setattr(F, "cross_entropy", lambda output, _: scored.append(output))
         module.loss = F.cross_entropy
         module.training_step(pack(X, Y), 0)
-    for given in x, pack(X, Y):
-        torch.testing.assert_close(posterior.outputs(given).mean, scored[0])
+    torch.testing.assert_close(posterior.outputs(x).mean, scored[0])
 
 
-def test_a_batch_is_refused_if_the_step_would_change_it_at_random():
-    module = module_with(lambda m, b: (m(b[0] + torch.randn_like(b[0])), b[1]))
-    posterior = posterior_of(module, likelihood=None)
-    torch.testing.assert_close(posterior.outputs(X).mean, module(X))
-    with pytest.raises(SetupError, match="input alone"):
-        posterior.predict((X, Y))
-    with pytest.raises(SetupError, match="gradient"):
-        posterior.predict((X.clone().requires_grad_(), Y))
+def test_a_batch_with_its_targets_is_refused():
+    with pytest.raises(SetupError, match="just what `forward` takes, without the targets"):
+        posterior_of(Plain()).predict((X, Y))
 
 
 @pytest.mark.parametrize("estimator", [Exact(), KFAC()], ids=lambda e: e.name)

@@ -1,5 +1,6 @@
 """Make a fit's parts on its first step, because only a pass shows what the objective uses."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_marglik.callback import logs, trainers
 from lightning_marglik.callback.budget import Budget
-from lightning_marglik.callback.parts import Parts
+from lightning_marglik.callback.parts import Pace, Parts, losses_of
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.survey import Survey
@@ -15,124 +16,129 @@ from lightning_marglik.errors import TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator, Plan
 from lightning_marglik.estimators.occasional import Occasional, OccasionalKFAC
 from lightning_marglik.estimators.probing import ProbingEstimator
-from lightning_marglik.hyperparameters import require_used
+from lightning_marglik.hyperparameters import declared, require_used
 from lightning_marglik.laplace import Laplace
+from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
-from lightning_marglik.ranks import Ranks
-from lightning_marglik.reading.parts import FoundTerm
+from lightning_marglik.reading.modes import Modes
 from lightning_marglik.reading.tape import Tape
-from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.start import first_state, resumed_state
-from lightning_marglik.watching.first_step import FirstStep, forward_gives, reading, start_from
-from lightning_marglik.watching.loss_watch import LossWatch
-from lightning_marglik.watching.reservoir import Draw, Reservoir, most_examples
+from lightning_marglik.tuning.start import carried_over, first_state, resumed_state
+from lightning_marglik.tuning.state import State
+from lightning_marglik.watching.reservoir import Reservoir, most_examples
 from lightning_marglik.watching.sampler import Sampler
-from lightning_marglik.watching.size import counted, require_certain
+from lightning_marglik.watching.step import Step, start_from
 
 
 def assembled(
     trainer: Any,
     settings: Settings,
     saved: dict[str, Any],
+    kept: Collection[str] | None,
     schedule: Schedule,
-    step: FirstStep,
-    batch: Snapshot,
+    step: Step,
+    tape: Tape,
     pieces: int,
 ) -> Parts:
-    """For a new fit, or from a ``saved`` one. ``batch`` is the step's tape, if it was taped."""
-    objective = step.objective
-    ranks = trainers.ranks(trainer)
+    """For a new fit, or from a ``saved`` one. If its model has changed, ``kept`` weights remain."""
+    objective, ranks = step.objective, trainers.ranks(trainer)
     trainable = trained(objective.parameters, trainer.optimizers)
+    objective.modes = Modes(**saved["watched"]["modes"]) if saved else Modes()
     with ranks.together():
-        if isinstance(tape := batch.pieces(pieces)[0], Tape):
-            objective = reading(objective, tape, trainable, ranks, checks=settings.check_loss)
-        batch = batch if objective.reader else step.batch
-        if not settings.n_data:
-            batch = counted(batch, trainer.train_dataloader, step.index)
+        factor = step.begin(tape, trainable, ranks, settings.check_loss, pieces)
+        batch = tape if objective.reader else step.batch
         first = trainers.sample(trainer, settings, objective.pieces([batch], pieces))
         laplace = Laplace(objective, settings.subset, trainable, first)
-        offsets = saved["run"]["offsets"] if saved else laplace.offsets(first, trainable)
+        is_resumed = bool(saved) and kept is None
+        offsets = saved["run"]["offsets"] if is_resumed else laplace.offsets(first, trainable)
         laplace.subset = [name for name in laplace.subset if name not in offsets]
         with laplace.open(first, trainable) as curvature:
             survey = curvature.survey()
-            _require_size(trainer, settings, survey, step.index)
+            step.require_size(tape, survey.terms[0])
             require_used(objective.hyperparameters, _differentiated(curvature))
             each = survey.n_examples / ranks.size
             most = ranks.agree(most_examples(settings.max_examples, first.batches[0], each))
-            reservoir = _reservoir(settings, survey, ranks, most)
-            growth = reservoir.n_examples / survey.n_examples
+            growth = _reservoir(trainer, settings, survey, most).n_examples / survey.n_examples
             estimator = _estimator(trainer, settings, objective)
             plan = estimator.prepare(curvature, growth)
-            labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
-            budget = Budget(schedule.epochs, survey.n_data, labels)
-            if isinstance(plan.estimator, OccasionalKFAC) and most:
-                estimator = replace(plan.estimator, examples=budget.curvature)
-                reservoir = _reservoir(settings, survey, ranks, round(min(most, budget.sample)))
-            is_read = bool(objective.reader) and not _is_as_declared(step, survey)
-        factor = survey.loss_factor
-        if pieces > 1:  # A piece has another sum. The whole fits, with one layer's graph.
+        if objective.reader:
+            factor = survey.loss_factor
+        if objective.reader and pieces > 1:  # A piece has another sum. One layer's graph fits.
             whole = trainers.sample(trainer, settings, [batch])
             with laplace.open(whole, laplace.last_layer(first, trainable)) as curvature:
                 factor = curvature.survey().loss_factor
         if trainers.may_unfreeze(trainer):
             _require_room_to_unfreeze(settings, laplace, first, growth)
-        if saved:
-            state = resumed_state(settings, laplace, saved)
-            objective.assign(state.values)
-        else:
+        if not saved:
             start_from(objective, survey.terms[0][0].target, ranks)
+        if is_resumed:
+            state = resumed_state(settings, laplace, saved)
+        else:
             state = first_state(settings, laplace, first, survey, trainer.optimizers, offsets)
-    terms = survey.terms[0]
-    loss = replace(state.loss, is_read=is_read)
-    if objective.reader:
-        called = [isinstance(term, FoundTerm) and term.is_called for term in terms]
-        loss = replace(loss, called=called, factor=loss.factor or factor)
-    state = replace(state, loss=loss)
+        if kept is not None:
+            state = carried_over(settings, saved, state, kept)
+        objective.assign(state.values)
+    losses = losses_of(objective, [term.likelihood for term in survey.terms[0]], step.called)
+    loss = state.loss if state.loss.unit else state.loss.of(losses)
+    state = replace(state, loss=replace(loss, factor=loss.factor or factor))
 
-    likelihoods = [term.likelihood for term in terms]
-    compares = settings.check_loss and bool(state.values or not settings.is_fixed)
-    joined = 0 if saved else trainer.global_step + bool(step.recorder)
-    decay = Decay(settings, objective.parameters, likelihoods, state, trainer.optimizers)
-    parts = Parts(
-        Sampler(objective, reservoir),
-        LossWatch(objective, likelihoods, ranks, compares, joined, factor),
-        laplace,
-        HyperOptimizer(objective, state.prior.precision.values, settings, survey.inner),
-        Penalty(decay),
-        estimator,
-        budget,
+    hyper_optimizer = HyperOptimizer(
+        objective, state.prior.precision.values, settings, survey.inner
     )
-    if step.recorder:
-        reservoir.keep(batch, Draw(trainer.current_epoch, step.index, trainer.train_dataloader))
-    schedule.start_sampling(step.index, reservoir.capacity, is_resumed=bool(saved))
-    _space_out(schedule, settings, parts, plan)
+    labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
+    budget = Budget(schedule.epochs, survey.n_data, labels)
+    is_occasional = bool(isinstance(plan.estimator, OccasionalKFAC) and most)
+    most = round(min(most, budget.sample)) if is_occasional and most else most
+    n_examples = _reservoir(trainer, settings, survey, most).n_examples
+    _space_out(schedule, settings, state, hyper_optimizer, budget, plan, n_examples)
+    kinds = [type(likelihood).__name__ for likelihood, _ in losses]
+    pace = Pace(kinds, labels, most, is_occasional, schedule.spacing)
+    # A run keeps the pace that its first terms set, also if it is resumed under others.
+    if (earlier := saved.get("pace")) and earlier["kinds"] != kinds:
+        pace = Pace(**earlier)
+        schedule.spacing = pace.spacing
+    if pace.is_occasional:
+        memory = estimator.max_memory
+        estimator = OccasionalKFAC(curvature="fisher", max_memory=memory, examples=budget.curvature)
+    reservoir = _reservoir(trainer, settings, survey, pace.most_examples)
+    schedule.start_sampling(step.draw.place, reservoir.capacity, is_resumed=bool(saved))
+
+    decay = Decay(settings, objective.parameters, state, trainer.optimizers)
     sampling = f"on {reservoir.n_examples} examples, {schedule.describe()}"
-    leaves_out = bool(objective.reader and objective.reader.has_other_terms)
-    rank_zero_info(logs.summary(settings, decay, likelihoods, plan.estimator, sampling, leaves_out))
-    return parts
+    remark = objective.reader.remark if objective.reader else ""
+    rank_zero_info(logs.summary(settings, decay, kinds, plan.estimator, sampling, remark))
+    sampler = Sampler(step, reservoir, ranks, settings.check_loss, trainer.global_step)
+    likelihoods = [likelihood for likelihood, _ in losses]
+    return Parts(sampler, laplace, hyper_optimizer, Penalty(decay), estimator, pace, likelihoods)
 
 
-def _reservoir(settings: Settings, survey: Survey, ranks: Ranks, most: int | None) -> Reservoir:
-    is_n_given = bool(settings.n_data)
-    return Reservoir(settings.seed, most, survey.n_data, survey.n_examples, is_n_given, ranks.size)
+def _reservoir(trainer: Any, settings: Settings, survey: Survey, most: int | None) -> Reservoir:
+    return Reservoir(settings.seed, most, survey.n_data, survey.n_examples, trainer.world_size)
 
 
-def _space_out(schedule: Schedule, settings: Settings, parts: Parts, plan: Plan) -> None:
+def _space_out(
+    schedule: Schedule,
+    settings: Settings,
+    state: State,
+    hyper_optimizer: HyperOptimizer,
+    budget: Budget,
+    plan: Plan,
+    n_examples: int,
+) -> None:
     """An update moves a stepped value only so far, and decay toward a mean soon does harm."""
-    state, budget, n_examples = parts.state, parts.budget, parts.sampler.reservoir.n_examples
-    stepped = state.values.keys() - parts.hyper_optimizer.left_out.keys()
+    stepped = hyper_optimizer.names - hyper_optimizer.left_out.keys()
     if not settings.chooses_estimator and (stepped or not settings.wants_only_decay):
         return
     is_frugal = isinstance(plan.estimator, Occasional)
-    steps_a_loss = bool(stepped - set(parts.hyper_optimizer.inner))
+    steps_a_loss = bool(stepped - set(hyper_optimizer.inner))
     schedule.space_out(budget.interval(plan, n_examples, needs_many=steps_a_loss and not is_frugal))
     if is_frugal and not (stepped or state.prior.mean):
-        schedule.thin_out(budget.frugal_interval(n_examples), ends_with_one=bool(state.values))
+        ends_with_one = bool(hyper_optimizer.names)
+        schedule.thin_out(budget.frugal_interval(n_examples), ends_with_one=ends_with_one)
 
 
 def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDetEstimator:
@@ -148,29 +154,16 @@ def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDet
     return estimator
 
 
-def _require_size(trainer: Any, settings: Settings, survey: Survey, index: int) -> None:
-    if not settings.n_data and any(term.n_data is None for term in survey.terms[0]):
-        drawn = survey.n_examples if index == 0 else None
-        size = trainers.training_size(trainer)
-        require_certain(size, trainer.train_dataloader, trainer.world_size, drawn)
-
-
 def _differentiated(curvature: Curvature) -> set[str]:
-    """The hyperparameters that the first batch depends on. A term that it lacks may use any."""
-    is_whole = all(len(term.output) for terms in curvature.survey().terms for term in terms)
+    """The hyperparameters that the first batch depends on, or that a later loss may."""
+    objective, terms = curvature.objective, curvature.survey().terms
     used = set(curvature.fit_gradient())
-    return used if all(curvature.ranks.gather(is_whole)) else set(curvature.hyperparameters)
-
-
-def _is_as_declared(step: FirstStep, survey: Survey) -> bool:
-    """Whether ``forward`` and the declared likelihood give the step's one term."""
-    declared: Objective = step.objective
-    term, *others = survey.terms[0]
-    plain = forward_gives(term, declared.model, step.batch) if declared.likelihood else None
-    if others or not (plain and declared.likelihood) or plain.target.numel() != term.target.numel():
-        return False
-    value = declared.checked(replace(plain, likelihood=declared.likelihood)).log_likelihood()
-    return bool(value.isclose(term.log_likelihood()))
+    if not all(curvature.ranks.gather(all(len(term.output) for each in terms for term in each))):
+        return set(curvature.hyperparameters)
+    idle = {x for x in objective.model.modules() if isinstance(x, Likelihood)}
+    idle -= {term.likelihood for each in terms for term in each}
+    waiting = declared(*idle).values() if objective.reader else ()
+    return used | {name for name, h in objective.hyperparameters.items() if h in waiting}
 
 
 def _require_room_to_unfreeze(

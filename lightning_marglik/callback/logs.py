@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.evidence import Evidence
-from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.tuning.decay import Decay
 from lightning_marglik.tuning.report import some
 from lightning_marglik.tuning.settings import Settings
@@ -23,15 +22,15 @@ _MOST_ELEMENTS = 16  # A larger hyperparameter is logged as its mean.
 def summary(
     settings: Settings,
     decay: Decay,
-    likelihoods: Sequence[Likelihood],
+    kinds: Sequence[str],
     estimator: LogDetEstimator,
     sampling: str,
-    leaves_out: bool,
+    remark: str,
 ) -> str:
     """Say what is tuned, on which weights, and how."""
     state = decay.state
     tuned = [*([] if settings.is_fixed else ["the weight decay"]), *state.values]
-    losses = " + ".join(type(likelihood).__name__ for likelihood in likelihoods)
+    losses = " + ".join(kinds)
     sizes = {name: parameter.numel() for name, parameter in decay.parameters.items()}
     lines = [
         f"MarginalLikelihoodTuner tunes {some(tuned) or 'nothing'}.",
@@ -39,8 +38,7 @@ def summary(
         f"{sum(sizes[name] for name in state.covered):,} of {sum(sizes.values()):,} weights.",
         f"Estimator: {estimator.name}{', an upper estimate' * estimator.errs_high}, {sampling}.",
     ]
-    if leaves_out:
-        lines.append("The loss has other terms too. They train as before, outside the evidence.")
+    lines += [remark] if remark else []
     if not settings.is_fixed:
         start = "the given precision" if state.dose.is_whole else "your optimizer's own"
         is_all = settings.apply == "all"

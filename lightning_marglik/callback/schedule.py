@@ -90,6 +90,16 @@ class Schedule:
         is_unknown = self._is_open_ended or self._every_n_steps or self.owed or is_cut_short
         return 1 if is_unknown else max(1, self._last_count)
 
+    @property
+    def spacing(self) -> tuple[int, int, bool]:
+        """What :meth:`space_out` and :meth:`thin_out` have decided, in plain values."""
+        return self._every_n_epochs, self._least, self._ends_with_one
+
+    @spacing.setter
+    def spacing(self, spacing: tuple[int, int, bool]) -> None:
+        if self._is_free:
+            self._every_n_epochs, self._least, self._ends_with_one = spacing
+
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
         trainer = self._trainer

@@ -8,7 +8,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.watching.size import distinct_examples
+from lightning_marglik.watching.size import Counting
 
 _REFUSED = (
     "FSDPStrategy",
@@ -33,11 +33,10 @@ def require_whole_weights(trainer: Any) -> None:
         )
 
 
-def training_size(trainer: Any) -> int | str:
-    """How many distinct examples training draws from, or why that is not certain."""
-    return distinct_examples(
-        trainer.train_dataloader, trainer.world_size, trainer.num_training_batches
-    )
+def counting(trainer: Any, settings: Settings) -> Counting:
+    """How the examples of its loaders are counted."""
+    n_data = settings.n_data and int(settings.n_data)
+    return Counting(n_data, trainer.world_size, trainer.num_training_batches)
 
 
 def scaler(trainer: Any) -> Any:
@@ -63,8 +62,8 @@ def may_unfreeze(trainer: Any) -> bool:
 def sample(trainer: Any, settings: Settings, batches: list[Snapshot]) -> Sample:
     """The seed follows from the step, so a resumed run draws what the whole run would have."""
     seed = random.Random(f"{settings.seed} {trainer.global_step}").getrandbits(31)
-    size = settings.n_data or training_size(trainer)  # Loaders may be reloaded.
-    return Sample(batches, ranks(trainer), None if isinstance(size, str) else int(size), seed)
+    size = counting(trainer, settings).size(trainer.train_dataloader)  # Loaders may be reloaded.
+    return Sample(batches, ranks(trainer), size, seed)
 
 
 def follow_checkpoint_editors(trainer: Any, tuner: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -26,14 +27,16 @@ from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.fitting import fitted
+from lightning_marglik.posterior.inputs import Forward
 from lightning_marglik.priors import Patterns
 from lightning_marglik.trained import Initial, Trained, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
+from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.relevance import by_layer
 from lightning_marglik.tuning.report import Report, report_on
 from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.watching.first_step import FirstStep
 from lightning_marglik.watching.reservoir import Draw
+from lightning_marglik.watching.step import Step
 
 
 class MarginalLikelihoodTuner(Callback):
@@ -68,7 +71,7 @@ class MarginalLikelihoodTuner(Callback):
             default run takes fewer, as do examples of over 128 KiB. ``None`` takes all.
         fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
         gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
-        check_loss: ``False`` skips the check that the training loss is a declared likelihood's.
+        check_loss: ``False`` skips the checks that the tuner sees the loss that training takes.
         temperature: Divides the log likelihood. Above 1 the data count less, and decay is stronger.
         seed: For the tuner's own randomness. It never draws from the global streams.
 
@@ -140,7 +143,8 @@ class MarginalLikelihoodTuner(Callback):
         self._skipped = 0
         self._saved: dict[str, Any] = {}
         self._device: torch.device | None = None  # That trained.
-        self._first: FirstStep | None = None
+        self._first: Step | None = None
+        self._kept: list[str] | None = None  # The weights that remain, if the model has changed.
         self._parts: Parts | None = None
 
     @property
@@ -220,7 +224,7 @@ class MarginalLikelihoodTuner(Callback):
                 ranks. By default wherever it can be done.
             initial: For that, a pretrained module or its ``state_dict`` as it was before the fit.
         """
-        with self._trained(model, loader, subset, f"evidence {estimator} {cross_validate}") as task:
+        with self._trained(model, loader, subset) as task:
             evidence = task.evidence(estimator)
             return task.cross_validated(evidence, estimator, cross_validate, initial)
 
@@ -232,6 +236,7 @@ class MarginalLikelihoodTuner(Callback):
         *,
         estimator: LogDetEstimator | None = None,
         subset: Patterns | None = None,
+        forward: Forward | None = None,
     ) -> Posterior:
         """The Laplace posterior at the tuned values, to predict with uncertainty.
 
@@ -241,9 +246,11 @@ class MarginalLikelihoodTuner(Callback):
             estimator: ``Exact``, ``KFAC`` or ``Diagonal``. By default ``Exact`` while that is
                 small and quick to predict with, and ``KFAC`` beyond.
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
+            forward: How to predict, as ``forward(model, *inputs)``, if the module's own
+                ``forward`` does not return what the loss takes.
         """
-        with self._trained(model, loader, subset, f"posterior {estimator}") as task:
-            return fitted(task, estimator)
+        with self._trained(model, loader, subset) as task:
+            return fitted(task, estimator, forward)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -254,6 +261,7 @@ class MarginalLikelihoodTuner(Callback):
         self.load_state_dict(self.state_dict() if trainer.global_step else {})
         self._device = trainer.strategy.root_device
         self._room = Room()
+        self._losses: int | None = 0  # Since the gradients were empty, until the first step.
         self._schedule = Schedule(trainer, self.settings, self._saved.get("schedule"))
         if problem := self._schedule.problem():
             rank_zero_warn(f"MarginalLikelihoodTuner may not affect this run: {problem}.")
@@ -263,31 +271,39 @@ class MarginalLikelihoodTuner(Callback):
     ) -> None:
         self._schedule.before_batch()
         self._end_first_step()
-        if not self._parts and not any(map(is_lazy, pl_module.parameters())):
+        if self._parts and (objective := self._parts.laplace.objective).is_stale:
+            held = {*pl_module.parameters()}
+            self.load_state_dict(self.state_dict())
+            self._kept = [name for name, p in objective.parameters.items() if p in held]
+        self._last = trainer.current_epoch, trainer.global_step
+        place = trainer.current_epoch, batch_idx, trainer.train_dataloader
+        draw = Draw(*place, self._schedule.batches_per_update, trainer.is_last_batch)
+        if parts := self._parts:
+            if trainer.optimizers is not parts.penalty.decay.optimizers:
+                parts.adopt(trainer, parts.state)
+            if not self.settings.is_fixed:
+                parts.penalty.attach()
+            is_sampled = self._schedule.may_update or logs.is_monitored(trainer)
+            parts.sampler.before_batch(batch, draw, trainer.global_step, is_sampled)
+        elif not any(map(is_lazy, pl_module.parameters())):
             objective = Objective(pl_module, self.settings.likelihood, self.settings.temperature)
-            self._first = FirstStep(objective, batch, batch_idx, is_new=not self._saved)
-            self._start(trainer)
-        if not (parts := self._parts):
-            return
-        if trainer.optimizers is not parts.penalty.decay.optimizers:
-            parts.adopt(trainer, parts.state)
-        if not self.settings.is_fixed:
-            parts.penalty.attach()
-        if self._schedule.may_update or logs.is_monitored(trainer):
-            among = self._schedule.batches_per_update
-            place = trainer.current_epoch, batch_idx, trainer.train_dataloader
-            draw = Draw(*place, among, trainer.is_last_batch)
-            parts.sampler.before_batch(batch, draw)
-        parts.loss_watch.before_batch(batch, trainer.global_step)
+            counting, is_new = trainers.counting(trainer, self.settings), not self._saved
+            self._first = Step(objective, batch, draw, counting, is_examined=True, is_new=is_new)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._parts:
-            self._parts.loss_watch.before_backward(trainers.scaler(trainer))
+        is_rival = self._first and self._first.recorder.has_rivals
+        if not (self._losses is None or pl_module.automatic_optimization or is_rival):
+            gradients = (p.grad for p in pl_module.parameters() if p.grad is not None)
+            self._losses = 1 + self._losses * any(g.to_dense().any() for g in gradients)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         self._start(trainer)
         if parts := self._parts:
-            parts.note_loss(trainer, parts.loss_watch.before_step(parts.state))
+            if self._losses:
+                parts.sampler.losses_in_a_step = self._losses
+                if not self._saved and parts.state.loss.factor:
+                    parts.note_factor(trainer, parts.state.loss.factor * self._losses)
+            self._losses = None
             parts.penalty.add(optimizer, trainers.scaler(trainer))
 
     def on_train_batch_end(
@@ -298,9 +314,11 @@ class MarginalLikelihoodTuner(Callback):
             self._first.require_one_loss()
         self._end_first_step()
         if parts := self._parts:
-            parts.penalty.resume()
-            parts.sampler.after_batch()
-            parts.note_loss(trainer, parts.loss_watch.after_batch(parts.state))
+            parts.penalty.rest()
+            names = partial(trained, parts.laplace.objective.parameters, trainer.optimizers)
+            factor = parts.sampler.after_batch(names, trainer.is_last_batch)
+            if factor and not parts.state.loss.factor:
+                parts.note_factor(trainer, factor * parts.sampler.losses_in_a_step)
             self._schedule.after_batch(batch_idx)
             if self._schedule.is_due:
                 self._update(trainer, parts)
@@ -309,6 +327,7 @@ class MarginalLikelihoodTuner(Callback):
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._schedule.close(trainer.current_epoch)
+        self._losses = None  # A raw optimizer never tells of its step.
         if (parts := self._parts) and parts.sampler.reservoir:
             if self._schedule.is_due:
                 self._update(trainer, parts)
@@ -349,7 +368,7 @@ class MarginalLikelihoodTuner(Callback):
         self._collect()
         if not self._parts:
             return self._saved
-        decay = self._parts.penalty.decay
+        decay, objective = self._parts.penalty.decay, self._parts.laplace.objective
         changes = decay.by_group()
         return decay.state.saved() | {
             "format": FORMAT,
@@ -358,15 +377,22 @@ class MarginalLikelihoodTuner(Callback):
             "own_weight_decay": {key: change.own for key, change in changes.items()},
             "exempt": decay.exempt(),
             "skipped": self._skipped,
-            "labels_per_example": self._parts.budget.labels,
+            "labels_per_example": self._parts.pace.labels,
+            "pace": self._parts.pace._asdict(),
+            "watched": {
+                "modes": asdict(objective.modes),
+                "last": self._last,
+                "is_time_major": self._parts.sampler.counting.is_time_major,
+            },
             "schedule": self._schedule.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the history and the values now, and the rest when training resumes."""
         self._mailbox.take()
+        self._let_go()
         self._saved = upgraded(state_dict)
-        self._parts = None
+        self._parts = self._kept = None
         self._history = list(self._saved.get("history", []))
         self._skipped = self._saved.get("skipped", 0)
 
@@ -383,24 +409,25 @@ class MarginalLikelihoodTuner(Callback):
 
     @contextmanager
     def _trained(
-        self, model: nn.Module, loader: Iterable[Any], subset: Patterns | None, request: str
+        self, model: nn.Module, loader: Iterable[Any], subset: Patterns | None
     ) -> Iterator[Trained]:
         """The model at the tuned values, on the device that trained."""
         saved = self.state_dict()
         with moved(model, self._device), logs.progress(getattr(model, "_trainer", None)) as tick:
-            yield at_tuned_values(model, loader, self.settings, saved, subset, request, tick)
+            yield at_tuned_values(model, loader, self.settings, saved, subset, tick)
 
     def _start(self, trainer: Any) -> None:
         """Make the parts, as soon as the first step has shown what they need."""
         if self._parts or not (first := self._first):
             return
-        with first.taken() as batch, self._skipping("a batch at start-up"):
-            if batch:
-                arguments = trainer, self.settings, self._saved, self._schedule, first, batch
-                self._parts = parts = self._room.fit(partial(assembled, *arguments), TooLargeError)
-                if first.recorder and not self.settings.is_fixed:
+        tape = first.tape()
+        with first.recorder.paused(), self._skipping("a batch at start-up"):
+            if tape:
+                given = trainer, self.settings, self._saved, self._kept, self._schedule, first, tape
+                self._parts = parts = self._room.fit(partial(assembled, *given), TooLargeError)
+                if not self.settings.is_fixed:
                     parts.penalty.join_step()
-        if batch and not self._parts:  # The next step gets its turn.
+        if tape and not self._parts:  # The next step gets its turn.
             self._end_first_step()
 
     def _end_first_step(self) -> None:
@@ -412,12 +439,14 @@ class MarginalLikelihoodTuner(Callback):
     def _update(self, trainer: Any, parts: Parts) -> None:
         """Measure, decide, and adopt the decision. A failure before that changes nothing."""
         step = trainer.global_step
+        if parts.laplace.objective.is_stale:  # The update waits for steps of the new model.
+            return
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"):
-                evidence, state, reasons = self._room.fit(partial(parts.decide, trainer))
-                parts.laplace.objective.assign(state.values)
-                parts.adopt(trainer, state)
+                decide = partial(parts.following, parts.decide, trainer)
+                evidence, state, reasons = self._room.fit(decide)
+                parts.adopt_values(trainer, state)
                 self._schedule.is_urgent = reasons.get("is_urgent", False)
                 decays = self.weight_decay
                 record = logs.record(evidence, self.hyperparameters, epoch, step)
@@ -430,7 +459,7 @@ class MarginalLikelihoodTuner(Callback):
     def _measure(self, trainer: Any, parts: Parts) -> None:
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
         with self._skipping("an estimate"):
-            evidence = self._room.fit(partial(parts.evidence, trainer))
+            evidence = self._room.fit(partial(parts.following, parts.evidence, trainer))
             logs.log(trainer, evidence, self.hyperparameters, self.weight_decay)
 
     def _let_go(self) -> None:
@@ -438,9 +467,8 @@ class MarginalLikelihoodTuner(Callback):
         self._end_first_step()
         if parts := self._parts:
             self._schedule.has_seen_last_batch = False
-            parts.loss_watch.close()
             parts.penalty.release()
-            parts.sampler.after_batch()
+            parts.sampler.close()
             parts.sampler.reservoir.clear()
 
     @contextmanager

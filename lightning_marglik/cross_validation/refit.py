@@ -20,7 +20,6 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError, numerical_failures
 from lightning_marglik.objective import Objective
-from lightning_marglik.ranks import Ranks
 
 _REPEATS = 3
 _DRAWS = 2  # Of the weights, in one repeat's matrix.
@@ -36,7 +35,6 @@ def cross_validated(
     origin: Origin,
     sample: Sample,
     memory: int,
-    sharers: Ranks,
 ) -> tuple[float, float]:
     """The log likelihood of as many new examples as the data has, and its standard error.
 
@@ -44,11 +42,12 @@ def cross_validated(
         objective: With the trained model.
         names: The weights that training has moved.
         origin: Where they began.
-        sample: All the data, on each rank.
+        sample: All the data.
         memory: The most bytes to hold.
-        sharers: The ranks that divide the repeats.
     """
-    with sharers.together(), guarded(objective, names, sample.ranks) as weights:
+    if sample.ranks.size > 1:
+        raise SetupError("Cross-validation needs all the data on each rank, and not a shard.")
+    with guarded(objective, names, sample.ranks) as weights:
         shuffled = origin.to_shuffle(weights)
         trained = Curvature(objective, weights, sample)
         _require_room(trained, memory)
@@ -62,7 +61,7 @@ def cross_validated(
                 yield Curvature(objective, weights, sample), seed
 
         found = []
-        for repeat in range(sharers.index, _REPEATS, sharers.size):
+        for repeat in range(_REPEATS):
             left_out = outputs.left_out(sample.seed + repeat)
             with numerical_failures():  # Outputs may leave the likelihood's domain.
                 if outputs.is_table and outputs.rows <= _MOST_ROWS:
@@ -71,7 +70,7 @@ def cross_validated(
                     kernel = by_products(next(draws(repeat))[0], memory / 2)
                     left_out = left_out[:1]
                 found.append(_gap(outputs, kernel, left_out))
-        gaps, shortfalls = zip(*(x for rank in sharers.gather(found) for x in rank), strict=True)
+        gaps, shortfalls = zip(*found, strict=True)
     if not math.isfinite(sum(gaps)):
         raise NonFiniteError("The cross-validated log likelihood is not finite.")
     # What the copy could not fit, the network may have understood or memorised.

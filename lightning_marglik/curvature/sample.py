@@ -88,10 +88,10 @@ class Curvature:
         """Linearise each term on each of this rank's batches. Every pass gives the same."""
         return self._each(self._linearization, kind, first_only=False)
 
-    def leading(self, kind: str) -> Iterator[Linearization]:
-        """Linearise each batch's first term alone, unscaled."""
-        firsts = (terms[0] for terms in self.passes if is_live(terms[0]))
-        return (self._linearization(0, term, 1.0, self.weights, kind, None) for term in firsts)
+    def of_term(self, index: int, batches: Collection[int]) -> Iterator[Linearization]:
+        """Linearise one term's outputs alone, unscaled, on some of this rank's batches."""
+        terms = (terms[index] for terms in self.passes.only(batches) if is_live(terms[index]))
+        return (self._linearization(index, t, 1.0, self.weights, "jacobian", None) for t in terms)
 
     def roots(self, kind: str, *, first_only: bool = False) -> Iterator[Root]:
         """The same as :meth:`batches` or :meth:`first_batch`, but quicker, for products alone."""

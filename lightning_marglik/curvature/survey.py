@@ -112,13 +112,21 @@ class Surveyor:
         if not (sums := [batch for rank in all_sums for batch in rank]):
             raise SetupError("There are no batches to estimate the evidence from.")
         _require_same_terms(sums)
-        examples, counts, masses, fits, factors = torch.tensor(sums, dtype=torch.float64).sum(0).T
+        table = torch.tensor(sums, dtype=torch.float64)
+        examples, counts, masses, fits, factors = table.sum(0).T
         pairs = zip(max(all_sizes, key=len), examples, strict=True)
         sets = [int(size or n_data or seen) for size, seen in pairs]
         observations = torch.tensor(sets) * counts / examples.clamp(min=1)
-        # A step's further terms are weighed against its leading one, however wide they are.
-        n_observations = observations[0] if self._objective.reader else observations.max()
-        scales = torch.where(masses > 0, n_observations / masses, 0) / self._objective.temperature
+        n_observations, factor = observations.max(), factors[0].item() / len(sums)
+        scales = torch.where(masses > 0, 1 / masses, 0) / self._objective.temperature
+        if self._objective.reader:
+            # A step's terms are weighed against the first of its largest loader, however wide they
+            # are, and by how many steps take them.
+            steps, largest = (table[..., 2] > 0).sum(0), sets.index(max(sets))
+            n_observations = observations[largest]
+            scales *= steps / steps[largest]
+            factor *= (steps[largest] / table[:, 0, 4].count_nonzero()).item()
+        scales *= n_observations
         if n_observations == 0:
             raise NonFiniteError("The sampled batches hold no observation.")
         return Survey(
@@ -128,7 +136,7 @@ class Surveyor:
             scales=scales.tolist(),
             sizes=list(sizes),
             log_likelihood=(scales @ fits).item(),
-            loss_factor=factors[0].item() / len(sums),
+            loss_factor=factor,
             used=[name for name in self._weights if any(name in rank for rank in used)],
             inner=set().union(*inner),
             terms=_joined(self._kept) if self._kept.is_in_memory else self._kept,
@@ -146,6 +154,8 @@ def is_live(term: Term) -> bool:
 
 def examples_of(term: Term, in_batch: int | None) -> int:
     """The tuner's N counts the loader's examples, also where tokens are flattened or masked."""
+    if isinstance(term, FoundTerm) and term.examples:
+        return term.examples
     return len(term.output) if term.n_data or in_batch is None else in_batch
 
 

@@ -84,9 +84,19 @@ def _exact(curvature: Curvature, precision: Precision, estimator: Exact) -> Bloc
     before = sum(counts[: curvature.ranks.index])
     rows = curvature.ranks.sum(F.pad(own, (0, 0, before, sum(counts) - before - len(own))))
     scaled = rows / diagonal
-    factor = torch.linalg.cholesky(scaled @ rows.T.to(scaled) + torch.eye(len(rows)).to(scaled))
-    explained = torch.linalg.solve_triangular(factor, scaled, upper=False)
+    explained = explained_by(scaled @ rows.T.to(scaled), scaled, lambda x: (1 + x).rsqrt())
     return {"form": "low rank", "names": names, "prior": 1 / diagonal, "explained": explained}
+
+
+def explained_by(gram: Tensor, rows: Tensor, size: Callable[[Tensor], Tensor]) -> Tensor:
+    """``size(gram) @ rows``, up to a rotation after which no row is that of one example.
+
+    The eigenvectors depend on the covariance alone, and not on how it was found. Where examples
+    have nothing in common each is still one example's, so a Hartley transform mixes those too.
+    """
+    values, vectors = torch.linalg.eigh(gram)
+    spectrum = torch.fft.fft(vectors * size(values.clamp(min=0)), norm="ortho")
+    return (spectrum.real - spectrum.imag).T @ rows
 
 
 def _kronecker(curvature: Curvature, precision: Precision, estimator: KFAC) -> list[Block]:

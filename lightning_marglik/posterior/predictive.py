@@ -4,7 +4,7 @@ import copy
 import math
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -19,9 +19,10 @@ from lightning_marglik.devices import chunk
 from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.objective import Objective
-from lightning_marglik.posterior.covariances import Block, between, widest_row
-from lightning_marglik.posterior.inputs import Inputs
+from lightning_marglik.posterior.covariances import Block, between, explained_by, widest_row
+from lightning_marglik.posterior.inputs import Forward, in_pieces, picked, results_of, unpacked
 from lightning_marglik.posterior.outputs import Outputs
+from lightning_marglik.posterior.route import Route, follow
 from lightning_marglik.posterior.targets import (
     DIRECTIONS_AT_ONCE,
     averaged,
@@ -30,11 +31,12 @@ from lightning_marglik.posterior.targets import (
     variances,
 )
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.reading.route import Route
+from lightning_marglik.reading.modes import Modes
+from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.term import Term
 from lightning_marglik.trees import tensors_in
 
-FORMAT = 2  # The first had no route and no form.
+FORMAT = 3
 _EXAMPLES_AT_ONCE = 128
 _NUMBERS_AT_ONCE = 2**25
 _MOST_BYTES = 4 * 2**30
@@ -51,17 +53,16 @@ class Posterior:
         names: The weights that are uncertain.
         blocks: Their covariance.
         target: What kind of distribution the targets have, and its settings.
-        route: What the training step did between the network's input and the loss, unless
-            ``forward`` is just that.
-        form: That of a whole training batch.
+        forward: What to predict with in the place of the model's own, if anything.
+        route: What a posterior of format 2 does after the network.
     """
 
     model: nn.Module
     names: list[str]
     blocks: list[Block]
     target: dict[str, Any]
+    forward: Forward | None = None
     route: Route | None = None
-    form: list[str] | None = None
 
     def predict(
         self, x: Any, *, method: str = "relative", samples: int = 1000
@@ -85,7 +86,7 @@ class Posterior:
             )
         if method == "laplace" and is_over_labels(self.target):
             return averaged(self.target, self.outputs(x), samples)
-        return predictive(self.target, *self._moments(x, partial(variances, self.target)))
+        return predictive(self.target, *self._moments(x, partial(_variances, self.target)))
 
     def outputs(self, x: Any, *, joint: bool = False) -> Outputs:
         """The distribution of the network's outputs, without the targets' noise.
@@ -94,58 +95,98 @@ class Posterior:
         differentiated in those of them that require a gradient.
 
         Args:
-            x: What ``forward`` takes: one argument, a tuple of them, or a dict of keywords. If the
-                step calls other modules instead, what it gives the first of them. Or a whole batch,
-                as ``training_step`` gets it, with any targets.
+            x: What ``forward`` takes: one argument, a tuple of them, or a dict of keywords.
             joint: Whether to correlate the examples. One example's outputs always are.
         """
         return Outputs(*self._moments(x, partial(_covariances, joint), is_whole=joint))
 
     def _moments(
-        self, x: Any, spread: Callable[[list[Block], Linearization], Tensor], is_whole: bool = False
+        self, x: Any, spread: Callable[..., Tensor], is_whole: bool = False
     ) -> list[Tensor]:
         """The outputs, and their ``spread``."""
         tensors = tensors_in(x)
+        if not any(tensor.numel() for tensor in tensors):
+            raise SetupError("`predict` was given no examples, or none in tensors.")
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         with torch.inference_mode(False), torch.set_grad_enabled(is_tracked):
-            inputs = Inputs.of(x, self.model, self.route, self.form)
+            inputs = replace(Snapshot.around(x), keeps_graph=is_tracked)
             objective, finder = Objective(self.model, Gaussian(1.0)), SiteFinder()
+            objective.modes = Modes(nested=self.target.get("nested", {}))
             fitting = _NUMBERS_AT_ONCE // (DIRECTIONS_AT_ONCE * widest_row(self.blocks))
             at_once = chunk(min(_EXAMPLES_AT_ONCE, max(4, fitting)), objective.device)
             parts = []
             with guarded(objective, self.names, Ranks(objective.device)) as weights:
-                for output in inputs.outputs(
-                    math.inf if is_whole else at_once, self.target["ndim"]
-                ):
-                    term = Term(output, output, Gaussian(1.0))
+                sizes = math.inf if is_whole else at_once, self.target["ndim"]
+                for output, piece in in_pieces(self._run, inputs, *sizes):
+                    # Flattened tokens go back to their examples, which are independent.
+                    rows = (self.target.get("is_flat") and piece.examples) or len(output)
+                    with torch.enable_grad():
+                        is_flat = rows < len(output) and len(output) % rows == 0
+                        grouped = output.unflatten(0, (rows, -1)) if is_flat else output
+                    term = Term(grouped, grouped, Gaussian(1.0))
                     batch = Linearization(term, 1.0, weights, "jacobian", None, finder)
                     with torch.set_grad_enabled(is_tracked):
-                        parts.append((output.clone(), spread(self.blocks, batch)))
+                        parts.append((output.clone(), spread(self.blocks, batch, len(output))))
             shapes = {output.shape[1:] for output, _ in parts}
             if len(shapes) > 1:  # Each piece was padded to its own length.
                 return self._moments(x, spread, is_whole=True)
             return [torch.cat(each).to(tensors[0].device) for each in zip(*parts, strict=True)]
 
+    def _run(self, batch: Snapshot) -> Tensor:
+        def call(*args: Any, **kwargs: Any) -> Tensor:
+            if self.route:
+                return follow(self.route, self.model, *args, **kwargs)
+            return picked(results_of(self.model, self.forward, *args, **kwargs), self.target)
+
+        return unpacked(call, batch.restored(self.model))
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write the weights and their covariance, as tensors and plain values."""
-        torch.save(vars(self) | {"model": self.model.state_dict(), "format": FORMAT}, path)
+        plain = {"model": self.model.state_dict(), "forward": bool(self.forward), "format": FORMAT}
+        torch.save(vars(self) | plain, path)
 
     @classmethod
-    def load(cls, path: str | PathLike[str], model: nn.Module) -> "Posterior":
-        """Read what :meth:`save` wrote. ``model`` gives the architecture and the device."""
+    def load(
+        cls, path: str | PathLike[str], model: nn.Module, *, forward: Forward | None = None
+    ) -> "Posterior":
+        """Read what :meth:`save` wrote.
+
+        Args:
+            path: The file.
+            model: It gives the architecture and the device.
+            forward: The one that the posterior was made with, if any. A file holds no code.
+        """
         with open(path, "rb") as file:
             try:
                 state = torch.load(file, next(model.parameters()).device, weights_only=True)
             except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
                 raise SetupError(f"{path} is cut short, or is no posterior: {error}") from error
-        if not (isinstance(state, dict) and state.pop("format", None) in range(1, FORMAT + 1)):
+        if not (isinstance(state, dict) and state.get("format") in range(1, FORMAT + 1)):
             raise SetupError(
                 f"{path} is not a posterior, as `save` writes it, of format {FORMAT} or less."
             )
-        state["target"] = {"familiar": 1e30, "ndim": 0} | state["target"]  # Format 1 lacks both.
+        if state.pop("format") < 3:
+            state = _upgraded(state, keeps_route=not forward)
+        elif state.pop("forward") != bool(forward):
+            raise SetupError(
+                f"Load {path} with the `forward=` that it was made with, or with none."
+            )
         model = copy_of(model)
         model.load_state_dict(state.pop("model"))
-        return cls(model, **state)
+        return cls(model, forward=forward, **state)
+
+
+def _upgraded(state: dict[str, Any], keeps_route: bool) -> dict[str, Any]:
+    """Formats 1 and 2 may hold examples' own gradients, and the first lacks two settings."""
+    for block in state["blocks"]:
+        if (rows := block.get("explained")) is not None:
+            block["explained"] = explained_by(rows @ rows.T, rows, torch.ones_like)
+    target = {"familiar": 1e30, "ndim": 0} | state["target"]
+    route = state.get("route") if keeps_route else None
+    return {key: state[key] for key in ("model", "names", "blocks")} | {
+        "target": target,
+        "route": route,
+    }
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -156,7 +197,14 @@ def copy_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
 
 
-def _covariances(is_joint: bool, blocks: list[Block], batch: Linearization) -> Tensor:
+def _variances(
+    target: dict[str, Any], blocks: list[Block], batch: Linearization, rows: int
+) -> Tensor:
+    found = variances(target, blocks, batch)
+    return found if len(found) == rows else found.flatten(0, 1)
+
+
+def _covariances(is_joint: bool, blocks: list[Block], batch: Linearization, rows: int) -> Tensor:
     examples, width = batch.shape
     side = width * examples if is_joint else width
     size = 24 * examples * width * max(side, widest_row(blocks))
@@ -166,4 +214,7 @@ def _covariances(is_joint: bool, blocks: list[Block], batch: Linearization) -> T
             f"{size / 2**30:.3g} GiB, and the limit is {_MOST_BYTES >> 30}. Pass fewer examples."
         )
     matrix = between(blocks, batch, list(batch.directions()), "all" if is_joint else "example")
+    if not is_joint and (each := rows // examples) > 1:  # A block for each token.
+        by_token = matrix.unflatten(2, (each, -1)).unflatten(1, (each, -1)).diagonal(0, 1, 3)
+        matrix = by_token.movedim(-1, 1).flatten(0, 1)
     return (matrix + matrix.mT) / 2

@@ -12,7 +12,6 @@ from torch import Tensor, distributions, nn
 
 from lightning_marglik.curvature import Linearization
 from lightning_marglik.devices import normal_like
-from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import Setting, current
 from lightning_marglik.likelihoods import (
     Bernoulli,
@@ -33,12 +32,25 @@ _PART = 2**22
 _PROBIT = 8 / math.pi  # The variance of the normal distribution that the sigmoid is nearest to.
 
 
-def described(term: Term) -> dict[str, Any]:
-    """What kind of distribution a term's targets have, and its settings."""
-    return _kind(term) | {"ndim": term.output.ndim}
+def described(term: Term) -> dict[str, Any] | None:
+    """What kind of distribution a term's targets have, if any that is known, and its settings."""
+    return (kind := _kind(term)) and kind | {"ndim": term.output.ndim}
 
 
-def _kind(term: Term) -> dict[str, Any]:
+def rescaled(target: dict[str, Any], scale: Tensor) -> dict[str, Any]:
+    """The same distribution, for outputs that are ``scale`` times as large."""
+    sizes = {
+        key: target[key] * scale.to(target[key]) for key in ("noise", "scale") if key in target
+    }
+    familiar = (
+        {"familiar": target["familiar"] * scale.square().mean().item()}
+        if "familiar" in target
+        else {}
+    )
+    return target | sizes | familiar
+
+
+def _kind(term: Term) -> dict[str, Any] | None:
     def value(setting: Setting) -> Tensor:
         return current(setting, term.output).detach().clone()
 
@@ -67,10 +79,7 @@ def _kind(term: Term) -> dict[str, Any]:
         case OverClasses():
             class_dim = likelihood.find_classes(term.output, term.target)
             return {"kind": "categorical", "class_dim": class_dim}
-    raise SetupError(
-        f"There is no predictive for {type(likelihood).__name__}. "
-        "Make the supervised term the first that `marglik_step` returns."
-    )
+    return None
 
 
 def predictive(

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_marglik.likelihoods import Categorical, Gaussian, Laplace, Likelihood
-from lightning_marglik.reading.interception import Listener, intercept
-from lightning_marglik.reading.losses import LOSSES, Loss, read_loss, symmetric
-from lightning_marglik.reading.tape import Slot, Tape
+from lightning_marglik.reading.interception import intercept
+from lightning_marglik.reading.losses import FUSED, LOSSES, Loss, read_loss, symmetric, unfused
+from lightning_marglik.reading.modes import Calm, Modes
+from lightning_marglik.reading.tape import Origin, Slot, Tape
 
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "contiguous", "float", "view_as"}
 _DIFFERENCES = {"sub", "__sub__", "__rsub__", "subtract"}
@@ -37,7 +38,7 @@ class Call:
 
 
 @dataclass
-class Calls(Listener):
+class Calls(Calm):
     """What one run of a tape showed.
 
     Attributes:
@@ -47,6 +48,7 @@ class Calls(Listener):
         reshaped: For a tensor that only rearranges another, that other.
         values: The tape's tensors.
         makers: Where in the network each of them comes from.
+        loaders: With several, the largest that each of them comes from.
     """
 
     known: list[Call] = field(default_factory=list)
@@ -55,20 +57,24 @@ class Calls(Listener):
     reshaped: dict[Tensor, Tensor] = field(default_factory=dict)
     values: dict[Slot, Tensor] = field(default_factory=dict)
     makers: dict[Tensor, Hashable] = field(default_factory=dict)
+    loaders: dict[Tensor, Origin] = field(default_factory=dict)
     _differences: dict[Tensor, Loss] = field(default_factory=dict)
     _unreduced: dict[Tensor, Call] = field(default_factory=dict)
     _is_in_likelihood: bool = False
 
     @classmethod
-    def of(cls, tape: Tape, model: nn.Module, likelihoods: Iterable[Likelihood]) -> "Calls":
+    def of(
+        cls, tape: Tape, model: nn.Module, modes: Modes, likelihoods: Iterable[Likelihood]
+    ) -> "Calls":
         """Run ``tape``, which may call ``likelihoods``. Gradients must be on."""
         calls = cls()
         with ExitStack() as stack:
             for likelihood in likelihoods:
                 intercept(stack, likelihood, "forward", partial(calls._likelihood, likelihood))
             stack.enter_context(calls)
-            calls.values = tape.run(model)
+            calls.values = tape.run(model, modes)
         calls.makers = {calls.values[s]: m for s, m in tape.makers().items() if s in calls.values}
+        calls.loaders = {calls.values[s]: x for s, x in tape.origins.items() if s in calls.values}
         return calls
 
     def origins(self, tensor: Tensor) -> list[Tensor]:
@@ -88,7 +94,10 @@ class Calls(Listener):
         return list(reached)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        result = function(*args, **kwargs)
+        if function is FUSED:
+            logits, target, options = unfused(*args, **kwargs)
+            return self.call(F.cross_entropy, (logits, target), options)
+        result = super().call(function, args, kwargs)
         if self._is_in_likelihood or not (isinstance(result, Tensor) and result.requires_grad):
             return result
         name = getattr(function, "__name__", "")
@@ -130,7 +139,8 @@ class Calls(Listener):
         if was_inside:
             return result
         output, target = (*args, *(kwargs[n] for n in ("output", "target") if n in kwargs))
-        loss = Loss(type(likelihood), (output,), target.detach(), likelihood=likelihood)
+        target = target.detach() if target.requires_grad else target
+        loss = Loss(type(likelihood), (output,), target, likelihood=likelihood)
         return self._note(self.known, loss, result)
 
     def _note(self, calls: list[Call], loss: Loss, result: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """See the calls that other code makes, and change none of them."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from operator import itemgetter
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -34,13 +36,29 @@ def intercept(stack: ExitStack, owner: Any, name: str, through: Callable[..., An
     else:
         stack.callback(attributes.pop, name)
     method = getattr(owner, name)
-    attributes[name] = _Detour(through, method)
+    attributes[name] = Detour(through, method)
     # Lightning looks at a hook's signature, through one wrapper.
     attributes[name].__wrapped__ = getattr(method, "__wrapped__", method)
 
 
-class _Detour(partial[Any]):
-    """A module that is copied meanwhile gets the method itself."""
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compile nothing, since compiled code skips hooks. ``torch.cond`` then simply branches."""
+    with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        intercept(stack, import_module("torch._higher_order_ops.cond"), "cond_op", _branch)
+        yield
+
+
+def _branch(_: Any, condition: Any, if_so: Any, otherwise: Any, operands: Any) -> Any:
+    return (if_so if condition else otherwise)(*operands)
+
+
+def nothing(*_: Any, **__: Any) -> None:
+    """Stands for a method that must not run."""
+
+
+class Detour(partial[Any]):
+    """An intercepted method. A module that is copied meanwhile gets the method itself."""
 
     def __reduce__(self) -> Any:
         return itemgetter(0), (self.args[-1:],)

@@ -24,6 +24,8 @@ from lightning_marglik.likelihoods import (
 
 Arguments = Mapping[str, Any]
 
+FUSED: Any = getattr(F, "linear_cross_entropy", None)  # Older versions of torch lack it.
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -52,14 +54,17 @@ class Loss:
 
 def _mean_and_log_variance(mean: Tensor, variance: Tensor) -> Tensor:
     variance = variance[..., None] if variance.ndim == mean.ndim - 1 else variance
-    return torch.stack([mean, variance.clamp(min=1e-12).log().expand_as(mean)], -1)
+    return torch.stack([mean, variance.clamp(min=1e-30).log().expand_as(mean)], -1)
 
 
 LINKS: dict[str, Callable[..., Tensor]] = {
     "identity": lambda output: output,
+    "exp": torch.exp,
+    "log": lambda p: p.clamp(min=torch.finfo(p.dtype).tiny).log(),
     "classes_last": lambda output: output.movedim(1, -1),
     "logit": lambda p: torch.logit(p, torch.finfo(p.dtype).eps),
     "variance": _mean_and_log_variance,
+    "pairs": lambda pairs: _mean_and_log_variance(pairs[..., 0], pairs[..., -1]),
 }
 
 
@@ -74,6 +79,18 @@ def read_loss(function: Callable[..., Any], args: Any, kwargs: Arguments) -> Los
     if function is F.smooth_l1_loss and given["beta"]:  # It is Huber's loss over `beta`.
         loss = replace(loss, divisor=given["beta"] * (loss.divisor or loss.target.numel()))
     return loss
+
+
+def unfused(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The logits, the target and the options in a call of ``F.linear_cross_entropy``."""
+    given = _signature(FUSED).bind(*args, **kwargs).arguments
+    weight, bias = given["linear_weight"], given.get("linear_bias")
+    logits = F.linear(
+        given["input"], weight.flatten(0, -2), None if bias is None else bias.flatten()
+    )
+    names = "weight", "reduction", "ignore_index", "label_smoothing"
+    options = {name: given[name] for name in names if given.get(name) is not None}
+    return logits.unflatten(-1, weight.shape[:-1]), given["target"], options
 
 
 def symmetric(kind: type[Likelihood], first: Tensor, second: Tensor, **options: Any) -> Loss:
@@ -132,6 +149,7 @@ def _of_difference(kind: type[Likelihood], given: Arguments, **options: Any) -> 
 def _gaussian_nll(given: Arguments) -> Loss:
     mean = given["input"]
     variance = torch.as_tensor(given["var"], device=mean.device)
+    variance = variance + (variance.clamp(min=given["eps"]) - variance).detach()  # As torch does.
     return Loss(Heteroscedastic, (mean, variance), given["target"], link="variance")
 
 

@@ -1,13 +1,17 @@
 """A loss's calls as parts of a term, and how several parts become one."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_marglik.likelihoods import Categorical, Likelihood
+from lightning_marglik.likelihoods import Categorical, Gaussian, Likelihood
+from lightning_marglik.likelihoods.classes import OverClasses
+from lightning_marglik.likelihoods.robust import AroundTheOutput
 from lightning_marglik.term import Term
 
 
@@ -18,24 +22,19 @@ class FoundTerm(Term):
     Attributes:
         factor: What the step multiplies its mean loss by: 64 for a sum over 64 examples.
         is_called: Whether that loss is the likelihood's own, and not its usual one.
-        sources: What the network gave the loss.
-        link: The name of the way from those to ``output``.
         maker: Where in the network they come from, which tells it from other terms.
         repeats: How often it holds each observation, as with two views of one example.
+        examples: How many of the data set's examples it is of, if not the batch's.
     """
 
     factor: float = 0.0
     is_called: bool = False
-    sources: tuple[Tensor, ...] = ()
-    link: str = "identity"
     maker: Hashable = None
     repeats: float = 1
+    examples: int | None = None
 
     def count(self) -> Tensor:
         return super().count() / self.repeats
-
-    def detached(self) -> "FoundTerm":
-        return replace(self, output=self.output.detach(), target=self.target.detach(), sources=())
 
 
 class Part(NamedTuple):
@@ -73,8 +72,8 @@ def mixed(parts: Sequence[Part]) -> Part:
     return Part(replace(pairs[0][0], target=targets.nan_to_num(0)), shares, 1.0, parts[0].target)
 
 
-def stacked(parts: Sequence[Part]) -> Part:
-    """For losses of several calls of one module, as in a loop over examples or over time."""
+def stacked(parts: Sequence[Part], examples: int | None) -> Part:
+    """For losses of several calls of one module, as in a loop over ``examples`` or over time."""
     if len(parts) == 1:
         return parts[0]
     pairs = [_with_shares(part) for part in parts]
@@ -88,20 +87,33 @@ def stacked(parts: Sequence[Part]) -> Part:
     ]
     if len({(output.shape[1:], target.shape[1:]) for output, target, _ in rows}) > 1:
         return parts[0]
-    output, target, shares = map(torch.cat, zip(*rows, strict=True))
+    first = pairs[0][0]
     repeats = len(parts) / len({part.target for part in parts})
-    term = replace(pairs[0][0], output=output, target=target, repeats=repeats)
+    is_of_all = all(len(output) == examples for output, _, _ in rows)
+    if is_of_all and all(target.equal(first.target) for _, target, _ in rows):
+        repeats = len(parts)
+    # The steps of a sequence depend on each other, so they must stay in their example's row.
+    takes_positions = isinstance(first.likelihood, OverClasses | Gaussian | AroundTheOutput)
+    is_over_time = is_of_all and repeats == 1 and (takes_positions or not first.is_called)
+    join = partial(torch.stack, dim=1) if is_over_time else torch.cat
+    output, target, shares = map(join, zip(*rows, strict=True))
+    term = replace(first, output=output, target=target, repeats=repeats)
     return Part(term, shares, parts[0].size, parts[0].target)
 
 
-def as_term(part: Part) -> FoundTerm:
-    """With its factor, and with example weights if its observations count unequally."""
+def as_term(part: Part, likelihood: Likelihood) -> FoundTerm:
+    """With its factor, and with example weights if its observations count unequally.
+
+    If the step called ``likelihood``, the term has that object, and its classes where it wants.
+    """
     if part.shares is None:
         return part.term
     term, shares = _with_shares(part)
     size = part.size
     masses = term.likelihood.masses(term.output.detach(), term.target)
     term = replace(term, factor=(shares * masses).sum().item())
+    if term.is_called and term.likelihood is not likelihood:
+        term = _classes_moved(term, -1, 1, likelihood)
     if not varies(shares[masses > 0]) and abs(size - 1) < 1e-5:
         return term
     return replace(term, example_weight=shares * (size / max(typical(shares), 1e-30)))
@@ -110,14 +122,21 @@ def as_term(part: Part) -> FoundTerm:
 def _with_shares(part: Part) -> tuple[FoundTerm, Tensor]:
     """The term with any classes last, and a share for each observation."""
     term, shares = part.term, part.shares
-    if isinstance(likelihood := term.likelihood, Categorical) and likelihood.class_dim == 1:
+    if isinstance(likelihood := term.likelihood, OverClasses) and likelihood.class_dim == 1:
+        likelihood = copy.copy(likelihood)  # It may be the user's.
         likelihood.class_dim = -1
-        is_soft = term.target.shape == term.output.shape
-        target = term.target.movedim(1, -1) if is_soft else term.target
-        term = replace(term, output=term.output.movedim(1, -1), target=target, link="classes_last")
+        term = _classes_moved(term, 1, -1, likelihood)
     masses = likelihood.masses(term.output.detach(), term.target)
     shares = term.factor / masses.sum().clamp(min=1e-30) if shares is None else shares
     return term, (shares.reshape_as(masses) if shares.ndim else shares) * (masses > 0).to(masses)
+
+
+def _classes_moved(term: FoundTerm, source: int, to: int, likelihood: Likelihood) -> FoundTerm:
+    is_soft = term.target.shape == term.output.shape
+    target = term.target.movedim(source, to) if is_soft else term.target
+    return replace(
+        term, output=term.output.movedim(source, to), target=target, likelihood=likelihood
+    )
 
 
 def _soft_target(term: FoundTerm, share: Tensor) -> Tensor:

@@ -1,36 +1,58 @@
-"""Choose which of a step's losses the evidence is of, and keep to that choice."""
+"""Choose which of a step's losses the evidence is of, and follow them as training changes them."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_marglik.devices import normal_like
-from lightning_marglik.errors import UnreadableError
-from lightning_marglik.likelihoods import Bernoulli, Categorical, Likelihood
+from lightning_marglik.errors import NonFiniteError, OutdatedError, UnreadableError
+from lightning_marglik.likelihoods import Bernoulli, Categorical, Huber, Likelihood
+from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.calls import Calls
+from lightning_marglik.reading.modes import Modes
 from lightning_marglik.reading.parts import FoundTerm
-from lightning_marglik.reading.route import Route, route_to
 from lightning_marglik.reading.summands import summands
 from lightning_marglik.reading.tape import OWN_STEP, Tape
 
+_OTHER_TERMS = "The loss has other terms too. They train as before, outside the evidence."
 
-@dataclass(frozen=True)
-class Place:
-    """A term that every batch is read for.
+
+class Kind(NamedTuple):
+    """What terms must share to take each other's place, in plain values.
 
     Attributes:
-        found: The likelihood of the first step's loss.
-        maker: Where in the network its output came from.
-        likelihood: The one that all batches share, or ``None`` if each has that of its own loss.
-        is_declared: Whether that is the user's, which takes the place of the one found.
+        name: Of the likelihood's class.
+        made: The index of the object among the reader's ``callable``, if the user made it.
+        delta: Huber's.
+        n_data: The size of its own loader, if there are several.
+        is_called: Whether the step calls the likelihood itself.
     """
 
-    found: Likelihood
+    name: str
+    made: int | None
+    delta: float | None
+    n_data: int | None
+    is_called: bool
+
+    @property
+    def is_in_nats(self) -> bool:
+        """Whether it can be weighed against other kinds. ``F.mse_loss`` leaves out its noise."""
+        return self.is_called or self.name in (Categorical.__name__, Bernoulli.__name__)
+
+
+class Place(NamedTuple):
+    """A term that every batch of a sample is read for, and where its output comes from."""
+
+    kind: Kind
     maker: Hashable
-    likelihood: Likelihood | None
-    is_declared: bool = False
+
+
+Found = list[tuple[Place, float]]
+"""A step's terms, and their coefficients."""
 
 
 @dataclass(frozen=True)
@@ -38,140 +60,168 @@ class Reader:
     """Turns the tapes of one model into terms.
 
     Attributes:
+        callable: The likelihoods that the user made, which a step may call.
+        declared: One of them, which takes the place of a loss that it matches.
+        is_given: Whether the user gave it to the tuner, so that it must match a loss of its kind.
+        is_only_named: Whether it has no options of the user's, and so takes the step's.
+        checks: ``False`` lets it take the place of the leading loss, whatever that is.
         places: The terms, in order. A batch that lacks one gets an empty term.
-        callable: The likelihoods that a step may call.
-        checks: Whether to refuse a loss that is not the declared likelihood's.
-        has_other_terms: Whether the first step's loss had parts that the evidence leaves out.
+        is_provisional: Whether they were read from other tapes. A tape that has other terms then
+            raises an ``OutdatedError``.
+        remark: If there are no places, why. Otherwise, whether the loss has other parts.
     """
 
-    places: list[Place]
     callable: list[Likelihood]
+    declared: Likelihood | None
+    is_given: bool
+    is_only_named: bool
     checks: bool
-    has_other_terms: bool = False
+    places: list[Place] = field(default_factory=list)
+    is_provisional: bool = False
+    remark: str = ""
+    _shared: dict[Any, Likelihood] = field(default_factory=dict)
 
-    @classmethod
-    def of(
-        cls,
-        model: nn.Module,
-        tape: Tape,
-        declared: Likelihood | None,
-        *,
-        is_only_named: bool,
-        checks: bool,
-    ) -> "Reader":
-        """Learn from a first step. A likelihood that ``is_only_named`` takes the step's options."""
-        held = [module for module in model.modules() if isinstance(module, Likelihood)]
-        likelihoods = list(dict.fromkeys([*held, *filter(None, [declared])]))
-        calls, found = _read(model, tape, likelihoods)
-        if not found:
-            raise UnreadableError(_why_none(calls))
-        terms = _leading(found, declared)
-        is_same = type(terms[0].likelihood) is type(declared)
-        places = []
-        for term in terms:
-            if term.likelihood is declared or not declared or (is_only_named and is_same):
-                shared = next(t.likelihood for t in terms if _is_alike(t, term.likelihood))
-                keeps = term.is_called or any(shared.children())  # It has a scale to tune.
-                places.append(Place(term.likelihood, term.maker, shared if keeps else None))
-            elif term.is_called and term is not terms[0]:
-                places.append(Place(term.likelihood, term.maker, term.likelihood))
-            else:
-                is_its = type(term.likelihood) is type(terms[0].likelihood)
-                places.append(
-                    Place(term.likelihood, term.maker, declared if is_its else None, is_its)
-                )
-        has_others = len(terms) < len(found) or _has_other_terms(calls, tape)
-        reader = cls(places, likelihoods, checks, has_others)
-        reader._placed(found)
-        return reader
+    def over(self, model: nn.Module, modes: Modes, tapes: Iterable[Tape], ranks: Ranks) -> "Reader":
+        """The reader for these tapes, on all ranks. It costs a pass."""
+        steps, made, remark = [], {}, ""
+        for tape in tapes:
+            calls, terms = self._read(model, modes, tape)
+            steps.append(found := self._found(terms))
+            for ((kind, _), _), term in zip(found, terms, strict=True):
+                # A loss with a scale to tune keeps one object. Others need one only if absent.
+                if kind.made is None and kind[:3] not in made:
+                    has_scale = any(term.likelihood.children())
+                    made[kind[:3]] = term.likelihood if has_scale else type(term.likelihood)()
+                    made[kind[:3]].start_from(term.target.flatten().cpu())
+            if len(steps) == 1:
+                has_others = len(self._leading(steps)) < len(terms) or _has_others(calls, tape)
+                remark = _OTHER_TERMS * has_others if terms else _why_none(calls)
+        shares = ranks.gather((steps, made, remark))
+        places = self._leading([step for share in shares for step in share[0]])
+        shared = {key: x for share in shares[::-1] for key, x in share[1].items()}
+        shared = {key: x.to(next(model.parameters()).device) for key, x in shared.items()}
+        remark = next((share[2] for share in shares if any(share[0]) == bool(places)), remark)
+        return replace(self, places=places, is_provisional=False, remark=remark, _shared=shared)
 
-    @property
-    def likelihood(self) -> Likelihood:
-        """Of the first term."""
-        return self.places[0].likelihood or self.places[0].found
+    def require_terms(self, refusal: type[Exception]) -> None:
+        """Raise ``refusal`` if it has found no term, unless the steps merely had no gradient."""
+        if not self.places:
+            raise (
+                refusal(self.remark) if self.remark else NonFiniteError("The loss has no gradient.")
+            )
 
-    @property
-    def outline(self) -> list[tuple[str, Hashable]]:
-        """The terms in plain values, by which ranks can tell that they have read the same."""
-        return [(type(place.found).__name__, place.maker) for place in self.places]
+    def likelihood(self, kind: Kind) -> Likelihood:
+        """The one that stands for a kind of term."""
+        return self._shared[kind[:3]] if kind.made is None else self.callable[kind.made]
 
-    def terms(self, model: nn.Module, tape: Tape) -> list[FoundTerm]:
+    def terms(self, model: nn.Module, modes: Modes, tape: Tape) -> list[FoundTerm]:
         """Run the tape. The terms' weights are relative to the largest."""
-        return self._placed(_read(model, tape, self.callable)[1])
-
-    def route(self, model: nn.Module, tape: Tape) -> Route:
-        """The way to the first term's output, for other inputs."""
-        calls, found = _read(model, tape, self.callable)
-        term = self._placed(found)[0]
-        slots = {tensor: slot for slot, tensor in calls.values.items()}
-        chains = [calls.origins(source) for source in term.sources]
-        sources = [next((slots[x] for x in chain if x in slots), None) for chain in chains]
-        return route_to(sources, term.link, tape, calls.values)
-
-    def _placed(self, found: list[FoundTerm]) -> list[FoundTerm]:
-        waiting = sorted(found, key=lambda term: -term.factor)
+        read = self._read(model, modes, tape)[1]
+        found = self._found(read)
+        if self.is_provisional and self._leading([found]) != self.places:
+            raise OutdatedError("The step's terms have changed.")
+        waiting = sorted(range(len(read)), key=lambda i: -read[i].factor)
         matched: dict[int, FoundTerm] = {}
-        for is_strict in True, False:  # A step may also use another head for each batch.
+        for width in 2, 1:  # First by kind and maker. A step may use another head for each batch.
             for index, place in enumerate(self.places):
-                fitting = (
-                    t
-                    for t in waiting
-                    if _is_alike(t, place.found) and (t.maker == place.maker or not is_strict)
-                )
-                if index not in matched and (term := next(fitting, None)):
-                    matched[index] = term
-                    waiting = [other for other in waiting if other is not term]
-        if found and not matched:
-            raise UnreadableError("`training_step` now takes another kind of loss than at first.")
+                fitting = [i for i in waiting if found[i][0][:width] == place[:width]]
+                if fitting and index not in matched:
+                    matched[index] = read[fitting[0]]
+                    waiting.remove(fitting[0])
+        factor = max((term.factor for term in matched.values()), default=0.0)
         terms = []
-        for index, place in enumerate(self.places):
-            term = matched.get(index) or _absent(place)
-            if place.is_declared and place.likelihood:
-                term = self._as_declared(term, place.likelihood)
-            terms.append(replace(term, likelihood=place.likelihood or term.likelihood))
-        factor = max(term.factor for term in terms)
-        return [
-            replace(t, weight=t.factor / factor if factor else 1.0, factor=factor) for t in terms
+        for index, (kind, _) in enumerate(self.places):
+            likelihood, nothing = self.likelihood(kind), torch.empty(0)
+            absent = FoundTerm(nothing, nothing, likelihood, kind.n_data)
+            term = matched.get(index, absent)
+            if any(likelihood.children()):
+                term = replace(term, likelihood=likelihood)
+            terms.append(replace(term, weight=term.factor / (factor or 1), factor=factor))
+        return terms
+
+    def _read(self, model: nn.Module, modes: Modes, tape: Tape) -> tuple[Calls, list[FoundTerm]]:
+        with torch.enable_grad():
+            calls = Calls.of(tape, model, modes, self.callable)
+            terms = summands(calls, tape)
+            untraced = [calls.values[slot] for slot in tape.untraced]
+            outputs = [term.output for term in terms if term.output.requires_grad]
+            if untraced and _depends(outputs or [calls.values[tape.loss]], untraced):
+                raise UnreadableError(
+                    "The loss's input does not come from the modules' outputs and torch functions "
+                    "alone, as after an `autograd.Function`, a `torch.func` transform, a forward "
+                    "hook, a change under `no_grad` or a graph kept from the previous batch. "
+                    f"Move that part into `forward`, or: {OWN_STEP}"
+                )
+        if not (declared := self.declared) or not terms:
+            return calls, terms
+        kind = type(declared)
+        if not (self.checks or any(type(term.likelihood) is kind for term in terms)):
+            name = self._leading([self._found(terms)])[0].kind.name
+            kind = next(type(t.likelihood) for t in terms if type(t.likelihood).__name__ == name)
+        return calls, [
+            self._as_declared(term, declared) if issubclass(kind, type(term.likelihood)) else term
+            for term in terms
         ]
+
+    def _found(self, terms: Sequence[FoundTerm]) -> Found:
+        found = []
+        for term in terms:
+            loss = term.likelihood
+            made = self.callable.index(loss) if loss in self.callable else None
+            delta = loss.delta if isinstance(loss, Huber) else None
+            kind = Kind(type(loss).__name__, made, delta, term.n_data, term.is_called)
+            found.append((Place(kind, term.maker), float(f"{term.factor:.4g}")))
+        return found
+
+    def _leading(self, steps: Sequence[Found]) -> list[Place]:
+        """The terms that can stand together: those whose losses are in nats, or else of one kind.
+
+        The declared likelihood leads, or else the term with the largest coefficients.
+        """
+        totals: dict[Place, float] = defaultdict(float)
+        room: Counter[Kind] = Counter()
+        for step in steps:
+            room |= Counter(place.kind for place, _ in step)
+            for place, factor in step:
+                totals[place] += factor
+        places = sorted(totals, key=lambda place: -totals[place])
+        if not places:
+            return []
+        name = type(self.declared).__name__
+        first = min(places, key=lambda p: (p.kind.name != name, not p.kind.is_in_nats))
+        chosen = []
+        for place in dict.fromkeys([first, *places]):
+            kind = place.kind
+            fits = kind.is_in_nats if first.kind.is_in_nats else kind[:3] == first.kind[:3]
+            if fits and room[kind]:
+                room[kind] -= 1
+                chosen.append(place)
+        return chosen
 
     def _as_declared(self, term: FoundTerm, declared: Likelihood) -> FoundTerm:
         """Compare the two losses' gradients, also away from the output, where more differ."""
-        if not term.factor:
+        is_same = type(term.likelihood) is type(declared)
+        if term.likelihood is declared or (is_same and self.is_only_named):
             return term
         found = term.likelihood.forward if term.is_called else term.likelihood.usual_loss
         output = term.output.detach()
-        elsewhere = output + normal_like(output.shape, output, seed=0).abs()
-        actual, expected = (_slope(f, elsewhere, term.target) for f in (found, declared.usual_loss))
+        if self.checks:
+            output = output + normal_like(output.shape, output, seed=0).abs()
+        actual, expected = (_slope(f, output, term.target) for f in (found, declared.usual_loss))
         if self.checks and not torch.cosine_similarity(actual, expected, 0, 1e-30) > 1 - 1e-5:
-            raise UnreadableError(
-                f"The loss in `training_step` is {type(term.likelihood).__name__}'s, with its own "
-                f"options, and not that of the declared {type(declared).__name__}."
-            )
-        if not self.checks:
-            actual, expected = (
-                _slope(f, output, term.target) for f in (found, declared.usual_loss)
-            )
+            if self.is_given and not term.is_called:
+                raise not_as_declared(type(term.likelihood).__name__, declared)
+            return term
         ratio = (actual @ expected / (expected @ expected)).nan_to_num(1).abs().item()
-        return replace(term, factor=term.factor * ratio, is_called=False)
+        return replace(term, likelihood=declared, factor=term.factor * ratio, is_called=False)
 
 
-def _read(
-    model: nn.Module, tape: Tape, likelihoods: Sequence[Likelihood]
-) -> tuple[Calls, list[FoundTerm]]:
-    with torch.enable_grad():
-        calls = Calls.of(tape, model, likelihoods)
-        total = calls.values[tape.loss]
-        found = summands(calls, total, tape.examples)
-        untraced = [calls.values[slot] for slot in tape.untraced]
-        outputs = [term.output for term in found if term.output.requires_grad]
-        if untraced and _depends(outputs or [total], untraced):
-            raise UnreadableError(
-                "The loss's input does not come from the modules' outputs and torch functions "
-                "alone, as after an `autograd.Function`, a `torch.func` transform, a forward hook, "
-                "a change under `no_grad` or a state kept from the previous batch. "
-                f"Move that part into `forward`, or: {OWN_STEP}"
-            )
-    return calls, found
+def not_as_declared(name: str, declared: Likelihood) -> UnreadableError:
+    """The error for a step whose loss, of the likelihood with this ``name``, is another."""
+    return UnreadableError(
+        f"The loss in `training_step` is {name}'s, with its own options, and not that of the "
+        f"declared {type(declared).__name__}. Leave out `likelihood=`."
+    )
 
 
 def _depends(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
@@ -180,32 +230,7 @@ def _depends(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
     return any(slope is not None for slope in slopes)
 
 
-def _leading(found: list[FoundTerm], declared: Likelihood | None) -> list[FoundTerm]:
-    """The terms that can stand together: those whose losses are in nats, or else of one kind.
-
-    The one with the largest coefficient leads.
-    A loss such as `F.mse_loss` leaves out the noise that would weigh it against other kinds.
-    """
-    found = sorted(found, key=lambda term: -term.factor)
-    in_nats = [t for t in found if t.is_called or isinstance(t.likelihood, Categorical | Bernoulli)]
-    first = next((t for t in found if type(t.likelihood) is type(declared)), (in_nats or found)[0])
-    is_in_nats = any(term is first for term in in_nats)
-    others = in_nats if is_in_nats else [t for t in found if _is_alike(t, first.likelihood)]
-    return [first, *(term for term in others if term is not first)]
-
-
-def _is_alike(term: FoundTerm, likelihood: Likelihood) -> bool:
-    """A likelihood that is called is itself, and any other stands for its kind."""
-    if term.is_called:
-        return term.likelihood is likelihood
-    return type(term.likelihood) is type(likelihood)
-
-
-def _absent(place: Place) -> FoundTerm:
-    return FoundTerm(torch.empty(0), torch.empty(0), place.found)
-
-
-def _has_other_terms(calls: Calls, tape: Tape) -> bool:
+def _has_others(calls: Calls, tape: Tape) -> bool:
     parts = [call for call in calls.known if call.slope.any()] or calls.by_hand
     known = sum((call.slope * call.result).sum().item() for call in parts)
     is_linear = not any(call.slope.requires_grad for call in parts)
@@ -219,6 +244,9 @@ def _slope(loss: Callable[[Tensor, Tensor], Tensor], output: Tensor, target: Ten
 
 
 def _why_none(calls: Calls) -> str:
+    """Nothing, if the step has a known loss and only its coefficient is zero."""
+    if calls.known and not any(call.slope.any() for call in calls.known):
+        return ""
     what = f"`{calls.unknown[0]}`" if calls.unknown else "The loss in `training_step`"
     return (
         f"{what} is not a likelihood that the tuner knows, which are cross-entropies and squared, "

@@ -1,16 +1,20 @@
 """What one training step computed, in a form that can be run again without the step."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_marglik.errors import UnreadableError, blamed
 from lightning_marglik.likelihoods.base import at_least_float32
+from lightning_marglik.reading.attributes import Attributes
+from lightning_marglik.reading.modes import Modes
 from lightning_marglik.snapshots import Snapshot
-from lightning_marglik.trees import Tree, tensors_in
+from lightning_marglik.trees import Tree, occurrences
 
 OWN_STEP = "Define `marglik_step(self, batch)` on the module, and return `(output, target)`."
 
@@ -22,7 +26,14 @@ class Slot:
     number: int
 
 
-@dataclass(frozen=True)
+class Origin(NamedTuple):
+    """One of several training loaders: its size, and how many of its examples a batch holds."""
+
+    n_data: int
+    examples: int | None
+
+
+@dataclass(frozen=True, eq=False)
 class Operation:
     """One call that the step made itself.
 
@@ -31,24 +42,33 @@ class Operation:
         arguments: Its positional and keyword arguments, with slots for tensors.
         results: The slots that it fills, by their places among the tensors that it returns.
         is_in_place: Whether its result is its first argument.
+        attributes: A module's, at the time of the call.
+        assigned: The slots that the step had assigned to some of those.
+        device: The default device, if the step had set one.
     """
 
     function: Callable[..., Any] | str
     arguments: Tree
     results: dict[int, Slot]
     is_in_place: bool = False
+    attributes: Attributes | None = None
+    assigned: Sequence[Slot] = ()
+    device: torch.device | None = None
 
     @property
     def inputs(self) -> list[Slot]:
         """The slots that it reads."""
-        return [leaf for leaf in self.arguments.leaves if isinstance(leaf, Slot)]
+        return [*(x for x in self.arguments.leaves if isinstance(x, Slot)), *self.assigned]
 
-    def run(self, model: nn.Module, values: dict[Slot, Tensor]) -> None:
+    def run(self, model: nn.Module, values: dict[Slot, Tensor], modes: Modes) -> None:
         """Add its results to ``values``."""
         args, kwargs = self.arguments.map(values.__getitem__, Slot).build()
         function = at(model, self.function) if isinstance(self.function, str) else self.function
-        result = function(*args, **kwargs)
-        tensors = tensors_in(args[0] if self.is_in_place else result)
+        if self.attributes:
+            self.attributes.restore(modes, values)
+        with self.device or nullcontext():
+            result = function(*args, **kwargs)
+        tensors = occurrences(args[0] if self.is_in_place else result)
         if not isinstance(self.function, str):  # A cast to half precision, under autocast.
             tensors = [at_least_float32(t) if t.is_floating_point() else t for t in tensors]
         values.update({slot: tensors[i] for i, slot in self.results.items() if i < len(tensors)})
@@ -58,8 +78,8 @@ class Operation:
 class Tape(Snapshot):
     """The calls that led from the model's weights to a step's loss.
 
-    A module's call is one operation, so running the tape again follows the module's present mode
-    and weights. Everything else is kept as the step made it: standardised or mixed inputs, targets,
+    A module's call is one operation, so running the tape again follows the module's present
+    weights. Everything else is kept as the step made it: standardised or mixed inputs, targets,
     masks. Those constants are the snapshot, a dict by slot.
 
     Attributes:
@@ -68,6 +88,9 @@ class Tape(Snapshot):
         differentiable: Constants that required a gradient, as the input of a gradient penalty does.
         untraced: Those of them that came from the weights, by no recorded call.
         loss: What was backpropagated.
+        origins: With several loaders, the largest that each tensor comes from.
+        drawn: If the step drew random numbers, and then gave the network other rows than the
+            batch's, how many.
     """
 
     operations: list[Operation]
@@ -75,21 +98,29 @@ class Tape(Snapshot):
     differentiable: Collection[Slot] = ()
     untraced: Collection[Slot] = ()
     loss: Slot
+    origins: Mapping[Slot, Origin] = field(default_factory=dict)
+    drawn: int | None = None
 
-    def run(self, model: nn.Module) -> dict[Slot, Tensor]:
+    def run(self, model: nn.Module, modes: Modes) -> dict[Slot, Tensor]:
         """Every tensor of the step, from the model as it is now."""
         values = self.inputs(model)
-        with blamed((LookupError, TypeError, RuntimeError), _cannot_repeat):
+        with repeating():
             for operation in self.operations:
-                operation.run(model, values)
+                operation.run(model, values, modes)
             values[self.loss]
         return values
 
     def inputs(self, model: nn.Module) -> dict[Slot, Tensor]:
         """The tensors that no operation makes."""
-        values = self.restored(model)
+        values = self.restored(model, torch.float32)
         values |= {slot: values[slot].requires_grad_().clone() for slot in self.differentiable}
         return values | {slot: at(model, path) for slot, path in self.weights.items()}
+
+    def draws(self, outputs: Sequence[Tensor], target: Tensor) -> bool:
+        """Whether a loss is of rows that the step drew, given its output in each of its shapes."""
+        is_of_batch = any(output.shape[:1] == (self.examples,) for output in outputs)
+        has_all_targets = any(shape.numel() == target.numel() for shape in self.shapes)
+        return bool(self.drawn) and not (is_of_batch or has_all_targets)
 
     def makers(self) -> dict[Slot, Hashable]:
         """For each tensor, the module's output or the weight that it comes from most directly."""
@@ -114,9 +145,16 @@ class Tape(Snapshot):
         return replace(self, operations=kept[::-1])
 
 
-def _cannot_repeat(error: Exception) -> UnreadableError:
-    cause = "an output is missing" if isinstance(error, KeyError) else error
-    return UnreadableError(f"The step cannot be repeated in eval mode: {cause}. {OWN_STEP}")
+@contextmanager
+def repeating() -> Iterator[None]:
+    """Explain the errors of a block that runs a tape's operations."""
+
+    def explain(error: Exception) -> UnreadableError:
+        cause = "an output is missing" if isinstance(error, KeyError) else error
+        return UnreadableError(f"The step's calls cannot be repeated: {cause}. {OWN_STEP}")
+
+    with blamed((LookupError, TypeError, RuntimeError), explain):
+        yield
 
 
 def read_by(operations: Sequence[Operation]) -> set[Slot]:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.tuning import rules
 from lightning_marglik.tuning.optimizers import (
@@ -70,16 +69,14 @@ class Decay:
         self,
         settings: Settings,
         parameters: Mapping[str, Tensor],
-        likelihoods: Sequence[Likelihood],
         state: State,
         optimizers: Sequence[Optimizer],
     ) -> None:
         self.settings = settings
         self.parameters = parameters
-        self.likelihoods = likelihoods
         self.optimizers = optimizers
         self.is_deep = sum(parameters[name].ndim > 1 for name in state.covered) > 1
-        self._scale = state.loss.per_nat(likelihoods) * settings.temperature / state.n_observations
+        self._scale = state.loss.per_nat * settings.temperature / state.n_observations
         self._names = {parameters[name]: name for name in state.covered if not settings.is_fixed}
         self._scale_free = state.scale_free
         prior = state.prior
@@ -97,7 +94,7 @@ class Decay:
 
     def under(self, state: State, optimizers: Sequence[Optimizer]) -> "Decay":
         """The same run's decay, under another state."""
-        return Decay(self.settings, self.parameters, self.likelihoods, state, optimizers)
+        return Decay(self.settings, self.parameters, state, optimizers)
 
     def slots(self) -> Iterator[Slot]:
         """The covered weights, but for groups that have zero decay beside decayed ones."""

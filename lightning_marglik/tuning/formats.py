@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_marglik.errors import SetupError
 
-FORMAT = 2
+FORMAT = 3
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
@@ -24,5 +24,12 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
             "format": 2,
             "run": run,
             "schedule": state["schedule"] | {"is_urgent": False},
+        }
+    if version <= 2:  # The rest is found again in the first step.
+        last = next(((x["epoch"], x["step"] - 1) for x in state["history"][::-1]), None)
+        state = state | {
+            "format": 3,
+            "run": state["run"] | {"loss_unit": None},
+            "watched": {"modes": {}, "last": last, "is_time_major": False},
         }
     return state

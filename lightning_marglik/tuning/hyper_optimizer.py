@@ -32,7 +32,8 @@ class HyperOptimizer:
     :meth:`step` is given its state.
 
     Attributes:
-        inner: The hyperparameters inside the network.
+        names: The hyperparameters that it was made for.
+        inner: Those inside the network.
         left_out: The bounds of each noise that goes straight to its fixed point instead.
     """
 
@@ -44,6 +45,7 @@ class HyperOptimizer:
         inner: Collection[str] = (),
     ) -> None:
         self._settings = settings
+        self.names = set(objective.hyperparameters)
         declared = objective.hyperparameters
         noises = objective.noises if settings.fixed_point else []
         self.left_out = {name: declared[name].bounds for name in noises if name not in inner}
@@ -90,7 +92,9 @@ class HyperOptimizer:
                 now, then = (values[name], present[name]) if h.positive else (1, 1)
                 fit = held[name] * then if name in held else fits.get(name, 0) * now
                 slope = fit - costs.get(name, 0) * then / 2
-                self._leaves[name].grad = torch.zeros_like(values[name]) - slope / evidence.n_data
+                step = torch.zeros_like(values[name]) - slope / evidence.n_data
+                is_in_sample = name == PRIOR or name in evidence.gradient
+                self._leaves[name].grad = step if is_in_sample else None
             if clip := self._settings.gradient_clip_val:
                 torch.nn.utils.clip_grad_norm_(self._leaves.values(), clip)
             self._parts["optimizer"].step()

@@ -28,6 +28,7 @@ class Penalty:
         self._in_loss: set[Tensor] = set()
         self._applied = False
         self._depth = 0
+        self._is_in_a_batch = False  # `lr_find` steps the optimizers with no callbacks.
         self._override: Override | None = None
         self._joined: list[Override | None] = []
         self._hooks: dict[Optimizer, list[RemovableHandle]] = {}
@@ -68,24 +69,25 @@ class Penalty:
         if self.decay.state.dose.is_whole:
             _make_gradients_dense(slots)
         unscales = getattr(optimizer, "_step_supports_amp_scaling", False)  # As GradScaler asks.
-        loss_scale = scaler.get_scale() if scaler and unscales else 1.0
+        scaled = scaler.scale if scaler and unscales else list  # `get_scale` would wait for a GPU.
         changes = []  # All are worked out first, from the weights and the gradients as they are.
         for alike in filter(None, ([s for s in x if s.weight.grad is not None] for x in lists)):
             amounts = self.decay.amounts(alike[0])
             reach = self._reach(alike) if amounts.penalty or amounts.shrink else []
             if amounts.penalty:
-                changes.append((_gradients(alike), reach, amounts.penalty * loss_scale))
+                changes.append((_gradients(alike), scaled(reach), amounts.penalty))
             if amounts.shrink:
                 rate = float(alike[0].group["lr"])
                 changes.append(([slot.weight for slot in alike], reach, -amounts.shrink * rate))
             for slot in self._with_ratios(alike):
                 further = self.decay.by_input(slot) * self._reach([slot])[0]
-                changes.append((_gradients([slot]), [further], loss_scale))
+                changes.append((_gradients([slot]), scaled([further]), 1.0))
         for tensors, directions, factor in changes:
             torch._foreach_add_(tensors, directions, alpha=factor)
 
     def attach(self) -> None:
-        """From now on, every step of the optimizers has the ``weight_decay`` that is in force."""
+        """Until :meth:`rest`, each optimizer step has the ``weight_decay`` that is in force."""
+        self._is_in_a_batch = True
         for optimizer in map(innermost, self.decay.optimizers):
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = [
@@ -94,11 +96,16 @@ class Penalty:
                 ]
 
     def join_step(self) -> None:
-        """Attach within an optimizer's step, too late for its hook. :meth:`resume` ends that."""
+        """Attach within an optimizer's step, too late for its hook. :meth:`rest` ends that."""
         self.attach()
         self._joined = [self._overridden(optimizer) for optimizer in self._hooks]
 
-    def resume(self) -> None:
+    def rest(self) -> None:
+        """End a batch."""
+        self._is_in_a_batch = False
+        self._resume()
+
+    def _resume(self) -> None:
         """Give the optimizers their own ``weight_decay`` back."""
         for override in filter(None, [self._override, *self._joined]):
             override.end()
@@ -108,7 +115,7 @@ class Penalty:
 
     def release(self) -> None:
         """Leave the optimizers as they were."""
-        self.resume()
+        self.rest()
         while self._hooks:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
@@ -136,8 +143,10 @@ class Penalty:
         return list(reach)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._is_in_a_batch:
+            return
         if not self._depth:  # A subclass that calls `super().step()` runs the hooks twice.
-            self.resume()
+            self._resume()
             self._override = self._overridden(optimizer)
         self._depth += 1
 
@@ -153,7 +162,7 @@ class Penalty:
         if self._depth > 0:
             return
         has_seen_it_all = self._depth == 0
-        self.resume()
+        self._resume()
         if (
             has_seen_it_all
             and not self._applied

@@ -100,6 +100,8 @@ def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:
 def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Iterator[str]:
     if skipped := state.get("skipped"):
         yield f"Estimates that were skipped with a warning, and changed nothing: {skipped}."
+    if history and (unused := set.intersection(*({*r.get("unused", ())} for r in history))):
+        yield f"No sampled loss depended on {some(sorted(unused))}, which kept their first values."
     if 0 < len(history) < _LAST_UPDATES:
         yield "So few updates can do little. `every_n_steps` makes more of them."
     if history and history[-1].get("is_upper_estimate"):

@@ -1,7 +1,7 @@
 """The state in which a fit begins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_marglik.curvature import Sample
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import SetupError
+from lightning_marglik.hyperparameters import declared
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Gaussian
 from lightning_marglik.likelihoods.robust import AroundTheOutput
@@ -62,7 +63,7 @@ def first_state(
         anchors=[layer for layer in anchors if sum(layer.values()) > 0],
         n_data=survey.n_data,
         n_observations=survey.n_observations,
-        loss=LossScale(called=[False] * len(survey.scales)),
+        loss=LossScale(called=[], is_read=bool(objective.reader)),
         offsets=offsets,
         pretrained=[n for n in objective.floating if looks_trained(objective.parameters[n])],
         inputs=Inputs([name for name, each in shapes.items() if each.is_hidden]),
@@ -98,6 +99,40 @@ def resumed_state(settings: Settings, laplace: Laplace, saved: dict[str, Any]) -
             "`load_from_checkpoint`."
         )
     mean = {name: value.to(objective.parameters[name]) for name, value in prior.mean.items()}
-    values = {n: state.values.get(n, h.value).clone() for n, h in objective.hyperparameters.items()}
+    # The step at hand may have other terms than the last update had. The next one follows them.
+    held = declared(objective.model) if objective.reader else objective.hyperparameters
+    values = {name: state.values.get(name, h.value) for name, h in held.items()}
+    values = {
+        n: x.clone() for n, x in (values | state.values if objective.reader else values).items()
+    }
     is_tuned = bool(saved["history"]) and not settings.is_fixed
     return replace(state, prior=replace(prior, mean=mean), values=values, is_tuned=is_tuned)
+
+
+def carried_over(
+    settings: Settings, saved: dict[str, Any], new: State, kept: Collection[str]
+) -> State:
+    """For a model that has had all but the ``kept`` weights replaced in the middle of its run."""
+    old = State.loaded(saved, new.prior.precision.values.device)
+
+    def merged(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+        return {name: before.get(name, x) if name in kept else x for name, x in after.items()}
+
+    values = dict(zip(new.prior.names, new.prior.precision.values, strict=True))
+    values |= zip(old.prior.names, old.prior.precision.values, strict=True)
+    prior = new.prior.at(values, new.prior.precision.group_of)
+    prior = prior.with_ratios(merged({**old.prior.precision.ratios}, {**prior.precision.ratios}))
+    anchors = {name: size for layer in old.anchors for name, size in layer.items()}
+    return replace(
+        old,
+        prior=replace(prior, mean=merged(old.prior.mean, prior.mean)),
+        values={name: old.values.get(name, value) for name, value in new.values.items()},
+        covered=[name for name in new.covered if name in kept] or new.covered,
+        anchors=[merged(anchors, layer) for layer in new.anchors],
+        offsets=new.offsets,
+        pretrained=[name for name in old.pretrained or () if name in kept],
+        estimator_memory={},
+        hyper_optimizer={},
+        inputs=new.inputs,
+        is_tuned=bool(saved["history"]) and not settings.is_fixed,
+    )

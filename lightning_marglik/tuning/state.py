@@ -1,7 +1,7 @@
 """Everything that a run's tuning knows, in one value. Checkpoints hold it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -51,24 +51,30 @@ class LossScale:
         called: For each term, whether ``training_step`` gets its loss by calling the likelihood.
         factor: The training loss over the declared one: 64 for a sum over batches of 64. ``None``
             until it has been measured.
-        is_read: Whether only ``training_step`` shows the objective, which ``forward`` and a
-            declared likelihood would not give.
+        is_read: Whether the objective was read from ``training_step``.
+        unit: How much the terms' own loss changes when their mean log likelihood changes by one.
     """
 
     called: list[bool]
     factor: float | None = None
     is_read: bool = False
+    unit: float | None = None
 
-    def per_nat(self, likelihoods: Sequence[Likelihood]) -> float:
+    @property
+    def per_nat(self) -> float:
         """How much the training loss changes when the mean log likelihood changes by one."""
-        pairs = zip(likelihoods, self.called, strict=True)
-        scales = {1.0 if called else likelihood.usual_scale() for likelihood, called in pairs}
-        if len(scales) > 1 and any(self.called):
+        return (self.factor or 1) * (self.unit or 1)
+
+    def of(self, losses: Iterable[tuple[Likelihood, bool]]) -> "LossScale":
+        """The same for these likelihoods, at their present values, and whether each is called."""
+        pairs = list(losses)
+        units = {1.0 if called else likelihood.usual_scale() for likelihood, called in pairs}
+        if len(units) > 1 and any(called for _, called in pairs):
             raise SetupError(
                 "With several terms, `training_step` must get each Gaussian term's loss by "
                 "calling its likelihood. `F.mse_loss` would leave out the noise that weighs it."
             )
-        return (self.factor or 1) * max(scales)
+        return replace(self, called=[called for _, called in pairs], unit=max(units))
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,7 @@ class State:
             "called": self.loss.called,
             "loss_factor": self.loss.factor,
             "is_read": self.loss.is_read,
+            "loss_unit": self.loss.unit,
         }
         return {"hyperparameters": self.hyperparameters(), "run": run}
 
@@ -148,6 +155,6 @@ class State:
             values={name: value for name, value in values.items() if name not in prior.names},
             dose=Dose(**run["decay"]),
             inputs=Inputs(**run["inputs"]),
-            loss=LossScale(run["called"], run["loss_factor"], run["is_read"]),
+            loss=LossScale(run["called"], run["loss_factor"], run["is_read"], run["loss_unit"]),
             **{name: run[key] for name, key in _SAVED_AS.items()},
         )

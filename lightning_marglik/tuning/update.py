@@ -41,7 +41,8 @@ class Update:
         seen = replace(log_det, gradient=self._slopes(whole))
         values, optimizer_state = hyper_optimizer.step(state, measurement, seen, norms)
         for name, bounds in hyper_optimizer.left_out.items():
-            values[name] = self._noise(name, log_det).clamp(*bounds)
+            if name in measurement.fit_slopes:  # A sample may lack its term.
+                values[name] = self._noise(name, log_det).clamp(*bounds)
         if residuals and not rules.has_begun_to_fit(residuals):
             values |= {name: measurement.values[name] for name in survey.inner}
         target = lean * log_det.effective_parameters / norms
@@ -49,7 +50,7 @@ class Update:
         state = replace(
             state,
             prior=state.prior.with_values(precision.clamp(*rules.PRECISIONS)),
-            values={name: values[name] for name in state.values},
+            values={name: values.get(name, value) for name, value in state.values.items()},
             is_tuned=not settings.is_fixed,
             covered=survey.used,
             n_data=survey.n_data,

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_marglik.snapshots import Snapshot
-from lightning_marglik.watching.size import counted
 
 _BYTES_EACH = 2**17
 
@@ -34,16 +33,9 @@ class Reservoir:
     """
 
     def __init__(
-        self,
-        seed: int,
-        most_examples: int | None,
-        n_data: int,
-        per_batch: int,
-        is_n_given: bool,
-        ranks: int = 1,
+        self, seed: int, most_examples: int | None, n_data: int, per_batch: int, ranks: int = 1
     ) -> None:
         self._seed = seed
-        self._is_n_given = is_n_given
         self._kept: dict[int, tuple[float, Snapshot]] = {}
         self._most = math.ceil(most_examples / ranks) if most_examples else math.inf
         self.capacity = math.inf
@@ -61,7 +53,6 @@ class Reservoir:
 
     def keep(self, batch: Snapshot, draw: Draw) -> None:
         """Add a batch that it wants. An epoch's short remainder takes no other's place."""
-        batch = batch if self._is_n_given else counted(batch, draw.loader, draw.place)
         if not self._has_room(draw):
             worst = self._worst()
             if draw.is_last and 2 * (batch.examples or 0) < (self._kept[worst][1].examples or 0):

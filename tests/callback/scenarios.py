@@ -2,10 +2,9 @@
 
 import os
 import sys
-from datetime import timedelta
+import time
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import lightning as L
 import torch
@@ -227,12 +226,36 @@ def afterwards(trainer):
 
     found = {"all of the data": results(DataLoader(data, 8))}
     found["a shard each"] = results(DataLoader(data, 8, sampler=DistributedSampler(data)))
+    found["a late shard"] = results(Late(data, 8, sampler=DistributedSampler(data)))
     if rank == 0:
-        with patch("lightning_marglik.sharing._PATIENCE", timedelta(seconds=0.1)):
-            found["the first alone"] = results(DataLoader(data, 8))
+        found["the first alone"] = results(DataLoader(data, 8))
     torch.distributed.barrier()
     module.net[0].weight.data *= 1 + rank
+    try:
+        results(DataLoader(data, 8, sampler=DistributedSampler(data)))
+    except SetupError as error:
+        found["shards for different models"] = str(error)
     return found | {"different models": results(DataLoader(data, 8))}
+
+
+class Late(DataLoader):
+    """The second rank takes long over its first reading."""
+
+    pause = 6
+
+    def __iter__(self):
+        time.sleep(self.pause * torch.distributed.get_rank())
+        self.pause = 0
+        return super().__iter__()
+
+
+class Changing(Plain):
+    """Its second epoch has another loss, which in the third only the second rank takes at first."""
+
+    def training_step(self, batch):
+        x, y = batch
+        is_other = self.current_epoch == 1 or (self.global_rank == 1 and self.global_step == 6)
+        return F.l1_loss(self(x), x[:, :3]) if is_other else F.cross_entropy(self(x), y)
 
 
 def on_two_ranks(folder):
@@ -244,6 +267,8 @@ def on_two_ranks(folder):
     late = tuned(LateStarter(loss=Gaussian()), loader(batch_size=8), trainer, likelihood=None)
     results["a late start"] = [record["hyperparameters"] for record in late.history]
     half = partial(loader, batch_size=8)
+    history = tuned(Changing(), half(), trainer, likelihood=None).history
+    results["changing"] = [record["hyperparameters"] for record in history]
     results["shared sample"] = tuned(None, half(96), trainer, max_examples=32).history[-1][
         "n_examples"
     ]

@@ -53,20 +53,26 @@ def test_two_ranks_take_their_pinned_course(ranks):
     assert_is_pinned("two ranks", ranks[0]["trajectory"])
 
 
-@pytest.mark.parametrize("case", ["all of the data", "a shard each"])
-def test_ranks_share_the_evidence_and_the_posterior(case, ranks):
+@pytest.mark.parametrize("case", ["all of the data", "a shard each", "a late shard"])
+def test_the_evidence_and_the_posterior_are_of_all_the_data(case, ranks):
     alone, passes = ranks[0]["afterwards"]["the first alone"]
     for rank in ranks:
         found, own_passes = rank["afterwards"][case]
         assert found[:-1] == approx(alone[:-1], rel=1e-4)
-        assert found[-1] == (approx(alone[-1], rel=0.02) if case == "all of the data" else None)
-        assert own_passes < 0.7 * passes
+        assert found[-1] == (approx(alone[-1]) if case == "all of the data" else None)
+        assert case == "all of the data" or own_passes < 0.7 * passes
+
+
+def test_ranks_follow_a_change_of_loss_together(ranks):
+    assert ranks[0]["changing"] == ranks[1]["changing"]
+    assert ["scale" in values for values in ranks[0]["changing"]] == [False, True, False]
 
 
 def test_ranks_with_different_models_work_alone(ranks):
     values = [rank["afterwards"]["different models"][0][0] for rank in ranks]
     assert values[0] == approx(ranks[0]["afterwards"]["the first alone"][0][0])
     assert values[1] != approx(values[0], rel=1e-2)
+    assert all("all the data" in x["afterwards"]["shards for different models"] for x in ranks)
 
 
 def test_ranks_take_smaller_pieces_together(ranks):

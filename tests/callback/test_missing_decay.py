@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik import MarginalLikelihoodTuner
+from lightning_marglik.errors import SetupError, UnreadableError
 from lightning_marglik.estimators import KFAC, Exact
 from lightning_marglik.likelihoods import Categorical
 from tests.modules import Plain, blobs, fit, loader, mlp, precision, sgd, tuned, tuner, weights
@@ -243,7 +244,7 @@ def test_a_run_that_the_clock_ends_is_tuned_less_often_as_it_goes():
     assert [record["epoch"] for record in callback.history] == expected
 
 
-@pytest.mark.parametrize("error", [torch.linalg.LinAlgError, OverflowError, ValueError])
+@pytest.mark.parametrize("error", [torch.linalg.LinAlgError, OverflowError])
 def test_a_numerical_failure_skips_one_update(error):
     class Failing(Exact):
         def estimate(self, curvature, precision):
@@ -264,16 +265,26 @@ def test_a_vanishing_factor_fails_no_update():
     assert len(tuned(Plain(net, optimizer=partial(sgd, lr=0)), estimator=KFAC()).history) == 3
 
 
-@pytest.mark.parametrize("error", [torch.linalg.LinAlgError, ValueError])
-def test_a_numerical_failure_in_forward_skips_one_update(error):
-    class Failing(Plain):
-        def forward(self, x):
-            if self.global_step == 6 and not self.training:
-                raise error("singular")
-            return self.net(x)
+def failing(error):
+    def hook(*_):
+        if module.trainer.fit_loop.epoch_loop.global_step == 6 and not module.training:
+            raise error("singular")
 
+    module = Plain()
+    module.net.register_forward_hook(hook)
+    return module
+
+
+def test_a_numerical_failure_in_forward_skips_one_update():
     with pytest.warns(UserWarning, match="skipped the update of epoch 1.*singular"):
-        assert [record["epoch"] for record in tuned(Failing()).history] == [0, 2]
+        history = tuned(failing(torch.linalg.LinAlgError)).history
+    assert [record["epoch"] for record in history] == [0, 2]
+
+
+@pytest.mark.parametrize("error", [ValueError, SetupError, UnreadableError])
+def test_no_other_error_is_skipped(error):
+    with pytest.raises(error, match="singular"):
+        tuned(failing(error))
 
 
 def test_the_report_gives_the_usual_decay_where_a_dying_learning_rate_inflates_the_last():

@@ -108,10 +108,6 @@ STATES = {
     "late buffer": (list, registered),
     "metric": (MeanMetric, measured),
     "list metric": (CatMetric, measured),
-    "unregistered module": (
-        lambda: [nn.BatchNorm1d(4)],
-        lambda m, x: m.kept[0](x) * 0 + m.kept[0].running_mean,
-    ),
     "torch generator": (torch.Generator, lambda m, x: torch.rand((), generator=m.kept)),
     "numpy generator": (lambda: np.random.default_rng(0), lambda m, x: m.kept.random()),
     "python generator": (lambda: random.Random(0), lambda m, x: m.kept.random()),
@@ -129,6 +125,12 @@ def test_state_that_forward_keeps_is_left_alone(name):
     fit(reference)
     assert torch.equal(weights(module), weights(reference))
     assert module.net.kept is kept
+
+
+def test_a_module_that_is_not_registered_is_left_alone():
+    net = Net(lambda m, x: m.mlp(m.kept[0](x)), mlp=mlp(), kept=[nn.BatchNorm1d(4, affine=False)])
+    fit(Plain(net), tuner())
+    assert net.kept[0].num_batches_tracked == 9
 
 
 def test_a_hook_that_holds_a_modules_list_adds_nothing_to_it():

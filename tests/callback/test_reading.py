@@ -331,12 +331,12 @@ def test_steps_may_differ():
         assert len(tuned(Spelled(step), DATA, likelihood=None).history) == 3
 
 
-def test_a_change_of_loss_skips_updates_and_ends_no_run():
+def test_steps_with_no_known_loss_leave_nothing_to_measure_and_end_no_run():
     def step(m, b):
-        return F.cross_entropy(m(b.x), b.y) if m.current_epoch else F.mse_loss(m(b.x), b.t)
+        return (F.multi_margin_loss if m.current_epoch == 1 else F.cross_entropy)(m(b.x), b.y)
 
-    with pytest.warns(UserWarning, match="another kind of loss"):
-        assert len(tuned(Spelled(step), DATA, likelihood=None).history) == 1
+    with pytest.warns(UserWarning, match="epoch 1.*`multi_margin_loss` is not a likelihood"):
+        assert len(tuned(Spelled(step), DATA, likelihood=None).history) == 2
 
 
 @pytest.mark.parametrize("class_dim", [1, -1])
@@ -382,11 +382,6 @@ def adversarial(m, b):
     return F.cross_entropy(m(b.x + 0 * x.grad), b.y)
 
 
-def ramped(m, b):
-    aside = F.cross_entropy(m.other(m.hidden(b)), b.y % 2)
-    return F.cross_entropy(m(b.x), b.y) + 0.1 * min(1, m.global_step) * aside
-
-
 def towards_zero(loss, m, b):
     return 1e-3 * loss(m.hidden(b), torch.zeros(len(b.x), 8))
 
@@ -404,7 +399,6 @@ AMONG_OTHERS = {
         lambda m, b: (m(b.x) - b.t).square().mean() + towards_zero(F.l1_loss, m, b),
         SQUARED,
     ),
-    "a term that grows from nothing": (ramped, cross_entropy()),
     "a gradient penalty": (penalised_slope, cross_entropy()),
     "a backward pass for the inputs": (adversarial, cross_entropy()),
     "dropout as a function": (

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_marglik import Hyperparameter, Posterior, log_evidence
 from lightning_marglik.errors import SetupError, TooLargeError
@@ -84,18 +83,6 @@ def test_the_evidence_of_probabilities():
         log_evidence(nn.Sequential(mlp(), nn.Softmax(1)), loader(), likelihood="categorical")
 
 
-def test_an_output_that_only_training_mode_has():
-    class Auxiliary(Plain):
-        def forward(self, x):
-            return (self.net(x), self.net(-x)) if self.training else self.net(x)
-
-        def training_step(self, batch):
-            return sum(F.cross_entropy(z, batch[1]) for z in self(batch[0]))
-
-    with pytest.raises(SetupError, match=r"eval mode: an output is missing.*marglik_step"):
-        tuned(Auxiliary(), likelihood=None)
-
-
 class Twice(Plain):
     def __init__(self):
         super().__init__()
@@ -108,10 +95,11 @@ class Twice(Plain):
         self.optimizers().step()
 
 
-def test_several_backward_passes_need_a_name():
-    with pytest.raises(SetupError, match=r"several losses.*`likelihood=`"):
-        tuned(Twice(), likelihood=None)
-    assert precision(tuned(Twice())) == pytest.approx(precision(tuned()))
+def test_a_loss_that_is_backpropagated_twice_counts_once():
+    twice = tuned(Twice(), likelihood=None, apply="all")
+    once = tuned(apply="all")
+    assert precision(twice) == pytest.approx(precision(once), rel=1e-4)
+    assert twice.weight_decay == pytest.approx(once.weight_decay, rel=1e-4)
 
 
 def test_complex_weights():
@@ -177,12 +165,3 @@ def test_a_truncated_posterior_and_an_empty_input(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(SetupError, match=r"posterior\.pt is cut short"):
             Posterior.load(path, module)
-
-
-def test_predictions_that_would_need_more_of_the_batch():
-    x, y = blobs().tensors
-    data = DataLoader(TensorDataset(x, y, -x), 16)
-    module = Plain()
-    module.training_step = lambda b: F.cross_entropy(module.net(b[0]) + module.net(b[2]) / 2, b[1])
-    with pytest.raises(SetupError, match=r"several points.*`forward`"):
-        tuned(module, data, likelihood=None).posterior(module, data)

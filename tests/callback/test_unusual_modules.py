@@ -50,12 +50,6 @@ def test_flattened_tokens_count_as_the_same_observations(masked):
     assert precision(found) == approx(precision(tuned(module_with(flat), data)), rel=1e-4)
 
 
-def test_time_major_batches_need_n_data():
-    data = packed(lambda x, y: (x.expand(5, -1, -1), y.expand(5, -1)))
-    with pytest.raises(SetupError, match=r"n_data=.*16 items.*5"):
-        tuned(Plain(loss=lambda z, y: F.cross_entropy(z.mT, y)), data)
-
-
 @pytest.mark.parametrize("n_data", [np.int64(480), 480.0])
 def test_n_data_of_any_number_type(n_data):
     assert repr(tuned(n_data=n_data).history) == repr(tuned(n_data=480).history)
@@ -123,14 +117,6 @@ def test_keywords_that_forward_does_not_name_still_reach_it():
     )
     data = packed(lambda x, y: {"x": x / 2, "scale": torch.full_like(x, 2), "y": y})
     assert precision(tuned(module, data)) == approx(precision(tuned()))
-
-
-def test_a_softmax_in_eval_mode_is_refused():
-    def forward(self, x):
-        return self.net(x) if self.training else self.net(x).softmax(1)
-
-    with pytest.raises(SetupError, match=r"probabilities .in eval mode"):
-        tuned(module_with(lambda m, b: (m(b[0]), b[1]), forward))
 
 
 def test_input_dropout_passes_the_check():

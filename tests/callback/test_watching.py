@@ -56,7 +56,7 @@ def test_steps_that_no_update_uses_are_not_watched():
     OUTSIDE.clear()
     tuned(Busy(), trainer={"max_epochs": 12}, likelihood=None, burn_in=6, every_n_epochs=3)
     by_epoch = torch.tensor(OUTSIDE).view(12, 3).sum(1).tolist()
-    assert by_epoch == [1, 0, 0, 0, 0, 0, 3, 0, 0, 3, 0, 0]
+    assert by_epoch == [2, 0, 1, 0, 0, 0, 3, 0, 0, 3, 1, 0]  # Steps 0, 1, 6 and 31 are examined.
 
 
 def test_the_evidence_afterwards_logs_nothing_and_moves_no_weight(tmp_path):
@@ -125,14 +125,18 @@ def test_a_called_likelihood_has_its_start_in_the_first_step():
         ("poisson", torch.exp),
     ],
 )
-def test_a_prediction_follows_the_step_to_its_loss(name, mean, tmp_path):
+def test_a_prediction_is_of_the_steps_likelihood(name, mean, tmp_path):
+    def pair(model, x):
+        return model(x)[:, 0], F.softplus(model(x)[:, 1])
+
+    how = {"forward": pair} if name == "gaussian nll" else {}
     module = Spelled(STEPS[name][0])
     callback = tuned(module, DATA, likelihood=None)
     saved = callback.state_dict()
     saved["run"]["precision"] = {"prior_precision": 1e8}  # The weights are then certain.
     callback.load_state_dict(saved)
-    callback.posterior(module, DATA).save(tmp_path / "posterior.pt")
-    prediction = Posterior.load(tmp_path / "posterior.pt", module).predict(X[:5])
+    callback.posterior(module, DATA, **how).save(tmp_path / "posterior.pt")
+    prediction = Posterior.load(tmp_path / "posterior.pt", module, **how).predict(X[:5])
     found = getattr(prediction, "probs", None) if name != "poisson" else None
     with torch.no_grad():
         z = module(X[:5])

@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import is_dataclass
 from operator import is_not
@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from lightning_marglik.likelihoods import Likelihood
 
-_COPIED = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+COPIED = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_marglik"}
 
 
@@ -48,7 +48,7 @@ class _Isolation:
         self, stack: ExitStack, model: nn.Module, stand_ins: Mapping[Tensor, Tensor]
     ) -> None:
         self._stack = stack
-        self._packages = {_package(module) for module in model.modules()} - _FRAMEWORKS
+        self._packages = packages_of(model.modules())
         # Each original is kept beside its substitute, so that its id cannot be used again.
         self._seen: dict[int, tuple[Any, Any]] = {id(t): (t, s) for t, s in stand_ins.items()}
 
@@ -63,21 +63,21 @@ class _Isolation:
 
     def _first_visit(self, value: Any) -> Any:
         if isinstance(value, dict | list | deque | set):
-            self._stack.callback(_refill, value, contents := _contents(value))
+            self._stack.callback(refill, value, contents := _contents(value))
             if contents and not isinstance(value, set):
-                _refill(value, [self.substitute(item) for item in contents])
+                refill(value, [self.substitute(item) for item in contents])
         elif isinstance(value, Tensor):
             return detached_wide(value).clone()
         elif isinstance(value, tuple):
             items = [self.substitute(item) for item in value]
             return tuple(items) if type(value) is tuple and _differ(items, value) else value
-        elif type(value) in _COPIED:
+        elif type(value) in COPIED:
             return copy.deepcopy(value)
         elif isinstance(value, torch.jit.ScriptModule):
             self._enter_script(value)
         elif isinstance(value, Likelihood):  # It may remember where its classes are.
             self.substitute(value._modules)
-        elif self._is_models_own(value):
+        elif isinstance(value, nn.Module) or is_own(value, self._packages):
             self.substitute(getattr(value, "__dict__", None))
         return value
 
@@ -89,12 +89,18 @@ class _Isolation:
         for child in module.children():
             self.substitute(child)
 
-    def _is_models_own(self, value: Any) -> bool:
-        """Other objects, such as the Trainer or a logger's client, go on with work of their own."""
-        if isinstance(value, nn.Module | SimpleNamespace):
-            return True
-        is_own = is_dataclass(value) or _package(value) in self._packages
-        return is_own and not isinstance(value, Dataset | type)
+
+def packages_of(modules: Iterable[nn.Module]) -> set[str]:
+    """Those that a model's own code comes from."""
+    return {_package(module) for module in modules} - _FRAMEWORKS
+
+
+def is_own(value: Any, packages: Collection[str]) -> bool:
+    """Whether an object is a model's state. Others, such as a logger, have work of their own."""
+    is_state = isinstance(value, SimpleNamespace) or is_dataclass(value)
+    return (is_state or _package(value) in packages) and not isinstance(
+        value, nn.Module | Dataset | type
+    )
 
 
 def _package(value: Any) -> str:
@@ -110,7 +116,8 @@ def _differ(items: Any, others: Any) -> bool:
     return len(items) != len(others) or any(map(is_not, items, others))
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def refill(container: Any, contents: list[Any]) -> None:
+    """Give a container other items; a dict, its keys and then its values."""
     if not _differ(_contents(container), contents):
         return
     container.clear()

@@ -1,0 +1,168 @@
+"""Find out what each module's eval mode does, by running a step in both modes."""
+
+import pickle
+import random
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.devices import random_mark, seed_streams
+from lightning_marglik.errors import MarglikError, OutOfRoomError, UnreadableError, blamed
+from lightning_marglik.objective import Objective
+from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.interception import intercept
+from lightning_marglik.reading.isolation import COPIED
+from lightning_marglik.reading.modes import Calm, Modes, by_path
+from lightning_marglik.reading.tape import OWN_STEP, Tape, read_by
+from lightning_marglik.snapshots import Snapshot
+from lightning_marglik.trees import tensors_in
+from lightning_marglik.watching.witness import sketch, unexplained
+
+_DRAWS = 16
+
+
+def as_in_training(model: nn.Module, known: Modes, *, is_mixed: bool = False) -> Modes:
+    """``known``, with the modules that are in eval mode now as those that training has in it."""
+    resting = {path: module for path, module in by_path(model) if not module.training}
+    nested = {
+        path: not any(weight.requires_grad for weight in module.parameters())
+        for path, module in resting.items()
+        if isinstance(module, nn.TransformerEncoder)
+        and not (is_mixed and torch.cuda.is_initialized())
+    }
+    return replace(known, resting=list(resting), nested=nested)
+
+
+def modes_for(objective: Objective, batch: Snapshot, names: Collection[str], ranks: Ranks) -> Modes:
+    """The objective's modes, with what a tape or a batch shows. That takes two passes or more."""
+    modes, modules = objective.modes, dict(by_path(objective.model))
+    run = partial(_results, objective, batch, names)
+    own = [
+        path for path in replace(modes, resting=()).own(objective.model) if path not in modes.noisy
+    ]
+    if not isinstance(batch, Tape):  # A tape knows which of them were resting.
+        own = [path for path in own if path not in modes.resting]
+
+    def on_any_rank(paths: Collection[str]) -> list[str]:
+        return sorted(set().union(*ranks.gather(paths)))
+
+    def is_true(kept: Collection[str], found: dict[Any, Tensor] | None = None) -> bool:
+        found = run(replace(modes, kept=kept), is_tried=True) if found is None else found
+        return not any(ranks.gather(bool(unexplained(truth, found, (), 1e-5, ranks))))
+
+    in_eval, in_training = _Activity(), _Activity()
+    present = run(modes, in_eval, is_tried=True)
+    truth = run(replace(modes, kept=own), in_training)
+    drawing = on_any_rank({*own} & in_training.drawing - in_eval.drawing)
+    if noisy := on_any_rank({*drawing, *{*own} & in_training.writing - in_eval.writing}):
+        modes = replace(modes, noisy=[*modes.noisy, *noisy])
+        own = [path for path in own if path not in noisy]
+        truth, present = run(replace(modes, kept=own)), run(modes, is_tried=True)
+    # A whole network may both draw numbers and add a sigmoid. That shows beside its randomness.
+    if networks := [path for path in drawing if list(modules[path].parameters())]:
+        draws = (run(replace(modes, kept=own + networks), seed=seed) for seed in range(_DRAWS))
+        if unexplained(truth, next(draws), draws, 0.2, ranks):
+            raise UnreadableError(
+                f"In training mode {type(modules[networks[0]]).__name__} draws random numbers, and "
+                "its eval mode does more than leave those out. Move the random part into a "
+                f"module of its own, or: {OWN_STEP}"
+            )
+    if is_true(modes.kept, present):
+        return modes
+    # Training mode may also checkpoint or synchronise, so as few modules as possible stay in it.
+    for kind in dict.fromkeys(type(modules[path]) for path in own):
+        fewer = [path for path in own if path in modes.kept or type(modules[path]) is not kind]
+        own = fewer if is_true(fewer) else own
+    return replace(modes, kept=own)
+
+
+class _Activity:
+    """The modules whose own code draws random numbers, and those that write to their buffers."""
+
+    def __init__(self) -> None:
+        self.drawing: set[str] = set()
+        self.writing: set[str] = set()
+        self._running: list[list[str]] = [[]]
+        self._mark = 0
+
+    def watch(self, stack: ExitStack, objective: Objective) -> None:
+        self._device = objective.device
+        own = Modes().own(objective.model)
+        for path, module in by_path(objective.model):
+            if path in own:
+                is_opaque = isinstance(module, torch.jit.ScriptModule)
+                paths = [x for x in own if x == path or (is_opaque and x.startswith(f"{path}."))]
+                intercept(stack, module, "forward", partial(self._call, module, paths))
+
+    def _call(
+        self, module: nn.Module, paths: list[str], forward: Callable[..., Any], /, *a: Any, **k: Any
+    ) -> Any:
+        generators, buffers = _generators(module), [x.clone() for x in _statistics(module)]
+        self._note()
+        self._running.append(paths)
+        result = forward(*a, **k)
+        self._note()
+        self._running.pop()
+        if generators != _generators(module):
+            self.drawing.update(paths)
+        if not all(map(torch.equal, buffers, _statistics(module))):
+            self.writing.update(paths)
+        return result
+
+    def _note(self) -> None:
+        last, self._mark = self._mark, random_mark(self._device)
+        if last != self._mark:
+            self.drawing.update(self._running[-1])
+
+
+def _generators(module: nn.Module) -> list[bytes]:
+    held = [x for x in vars(module).values() if type(x) in COPIED and type(x) is not np.ndarray]
+    states = (x.get_state().tolist() if isinstance(x, torch.Generator) else x for x in held)
+    return [pickle.dumps(state) for state in states]
+
+
+def _statistics(module: nn.Module) -> list[Tensor]:
+    buffers = module.buffers(recurse=False)
+    return [x for x in buffers if x.is_floating_point() and x.layout == torch.strided]
+
+
+def _results(
+    objective: Objective,
+    batch: Snapshot,
+    names: Collection[str],
+    modes: Modes,
+    activity: _Activity | None = None,
+    *,
+    seed: int = 0,
+    is_tried: bool = False,
+) -> dict[Any, Tensor]:
+    """Sketches of what the step computes in these modes. If they are only tried, they may fail."""
+    objective = objective.under(modes)
+    failures = blamed(Exception if is_tried else (), lambda error: UnreadableError(error))
+    try:
+        with guarded(objective, names, Ranks(objective.device)), ExitStack() as stack, failures:
+            seed_streams(objective.device, seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            if activity:
+                activity.watch(stack, objective)
+            stack.enter_context(torch.enable_grad())
+            if not isinstance(batch, Tape):
+                terms = objective.declared_terms(batch.restored(objective.model))
+                return dict(enumerate(map(sketch, tensors_in([t.output for t in terms]))))
+            with Calm():
+                values = batch.run(objective.model, modes)
+            made = {slot for each in batch.operations for slot in each.results.values()}
+            used = read_by(batch.operations) | {batch.loss}
+            return {slot: sketch(values[slot]) for slot in made & used}
+    except MarglikError as error:
+        if isinstance(error, OutOfRoomError) or not is_tried:
+            raise
+        return {}
