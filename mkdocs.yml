@@ -10,6 +10,7 @@ nav:
   - estimators.md
   - reading.md
   - trainer.md
+  - packages.md
   - ddp.md
   - after-training.md
   - benchmarks.md

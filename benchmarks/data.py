@@ -28,7 +28,7 @@ def images(name: str, labels: int, seed: int, data_dir: Path, wrong: float = 0.0
     A share ``wrong`` of the training labels is changed to another class.
     """
     generator = torch.Generator().manual_seed(seed)
-    train, test = _drawn(*_pool(name, data_dir), labels, generator)
+    train, test = _drawn(*pool(name, data_dir), labels, generator)
     (x, y), (test_x, test_y) = train, _SPLIT[name](data_dir, False) if name in _SPLIT else test
     changed = y[: round(wrong * labels)]
     changed.add_(torch.randint(1, 10, changed.shape, generator=generator)).remainder_(10)
@@ -41,7 +41,7 @@ def images(name: str, labels: int, seed: int, data_dir: Path, wrong: float = 0.0
 
 def unit_digits(labels: int, seed: int, data_dir: Path) -> Split:
     """Digits scaled to [0, 1] and not centred, which deep networks are slow to start on."""
-    parts = _drawn(*_pool("digits", data_dir), labels, torch.Generator().manual_seed(seed))
+    parts = _drawn(*pool("digits", data_dir), labels, torch.Generator().manual_seed(seed))
     return Split(*(TensorDataset(x.float() / 16, y) for x, y in parts))
 
 
@@ -141,7 +141,7 @@ def _drawn(
 
 
 @cache
-def _pool(name: str, data_dir: Path) -> tuple[Tensor, Tensor]:
+def pool(name: str, data_dir: Path) -> tuple[Tensor, Tensor]:
     if name in _SPLIT:
         return _SPLIT[name](data_dir, True)
     if name == "mnist":

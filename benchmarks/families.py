@@ -43,7 +43,7 @@ def members(name: str, family: Family) -> Iterator[Member]:
         rate = rate if family.likelihood in ("categorical", "bernoulli") else min(rate, 0.01)
         epochs = stream.choice([8, 30, 60, 60, 120])
         recipe = Recipe(family.load, network, optimizer, rate, epochs, likelihood=family.likelihood)
-        recipe = replace(recipe, cosine=stream.random() < 0.3)
+        recipe = replace(recipe, cosine=stream.random() < 0.3 or None)
         decays = [0.01, 0.3, 3.0] if optimizer is AdamW else [1e-6, 5e-4, 5e-3, 0.05]
         is_tuned = index % 5 == 4
         decay = recipe.decay if is_tuned else stream.choice(decays)

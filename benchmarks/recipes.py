@@ -29,7 +29,7 @@ _LOSSES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """Data, a network, and how to train it. SGD has momentum and a cosine schedule."""
+    """Data, a network, and how to train it. SGD has momentum, by default with a cosine schedule."""
 
     load: Callable[[int, Path], data.Split]
     network: Callable[[], nn.Module]
@@ -38,7 +38,7 @@ class Recipe:
     epochs: int
     batch_size: int = 64
     likelihood: str = "categorical"
-    cosine: bool = False
+    cosine: bool | None = None
     smoothing: float = 0.0
     mixup: bool = False
     crops_and_flips: bool = False
@@ -92,7 +92,7 @@ class Module(L.LightningModule):
             ]
         options = {"momentum": 0.9} if recipe.optimizer is SGD else {}
         optimizer = recipe.optimizer(groups, lr=recipe.rate, weight_decay=self.decay, **options)
-        if not (recipe.cosine or recipe.optimizer is SGD):
+        if not (recipe.optimizer is SGD if recipe.cosine is None else recipe.cosine):
             return optimizer
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs)]
 

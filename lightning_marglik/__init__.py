@@ -9,7 +9,7 @@ from lightning_marglik.term import Term
 from lightning_marglik.trained import log_evidence
 from lightning_marglik.tuning.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Evidence",
     "Hyperparameter",
