@@ -69,7 +69,9 @@ def draw(seed: int) -> Drawn:
         source = "fashion" if task == "multi-label" and source == "cifar" else source
         channels, side = _IMAGES.get(source, (0, 0))
         shape = (channels, side, side) if side else (_FEATURES,)
-        kinds = ["MLP", "residual", "CNN", "CNN", "GRU", "transformer"] if side else ["linear", "MLP"]
+        kinds = (
+            ["MLP", "residual", "CNN", "CNN", "GRU", "transformer"] if side else ["linear", "MLP"]
+        )
         layout, network = _network(stream, pick(kinds), shape, CLASSES)
         if task == "multi-label":
             labels = min(labels, 1200)
@@ -107,7 +109,9 @@ def _network(
         "linear": lambda: nn.Linear(*shape, outputs),
         "MLP": partial(_dense, shape, outputs, depth, width, activation, norm, dropout),
         "residual": partial(_Residual, shape, outputs, depth, min(width, 96), activation, dropout),
-        "CNN": partial(_convolutional, shape, outputs, depth, width // 6, activation, norm, dropout),
+        "CNN": partial(
+            _convolutional, shape, outputs, depth, width // 6, activation, norm, dropout
+        ),
         "GRU": partial(_ByRows, shape, outputs, depth, width, dropout, attends=False),
         "transformer": partial(_ByRows, shape, outputs, depth, width, dropout, attends=True),
     }

@@ -76,6 +76,40 @@ def test_distillation_predicts_at_the_networks_own_temperature():
     assert is_same.float().mean() > 0.95
 
 
+def test_a_step_that_averages_outputs_does_not_change_their_units():
+    def views(m, b):
+        return F.mse_loss(m(b.x[:, None].expand(-1, 4, -1)).mean(1), b.t)
+
+    found = posterior_of(module(views)).predict(X[:, None].expand(-1, 4, -1))
+    expected = posterior_of(module(squared)).predict(X)
+    torch.testing.assert_close(found.stddev[:, 0], expected.stddev)
+
+
+def test_a_loss_of_some_rows_that_forward_has_mixed():
+    """As a graph convolution's, of the nodes that have labels."""
+    made = module(
+        lambda m, b: F.cross_entropy(m(b.x)[::3], b.y[::3]), lambda m, x: m.net(x).cumsum(0)
+    )
+    torch.testing.assert_close(posterior_of(made).outputs(X[:9]).mean, made(X[:9]))
+
+
+def test_a_module_that_keeps_activations_with_their_graph():
+    made = module(classes, kept=dict)
+    made.net[1].register_forward_hook(lambda _, __, h: made.kept.update(hidden=[h]))
+    torch.testing.assert_close(posterior_of(made).outputs(X).mean, made(X))
+
+
+def test_a_step_that_reads_its_own_gradients():
+    def by_hand(m, b):
+        m.manual_backward(classes(m, b))
+        m.norm = sum(weight.grad.norm() for weight in m.net.parameters())
+        m.optimizers().step()
+        m.optimizers().zero_grad()
+
+    found = posterior_of(module(by_hand, automatic_optimization=False)).predict(FAR)
+    torch.testing.assert_close(found.probs, posterior_of(module(classes)).predict(FAR).probs)
+
+
 def two_heads(m, b):
     h = m.hidden(b)
     return F.cross_entropy(m.other(h), b.y % 2) + F.cross_entropy(m.net[2](h), b.y)
@@ -96,7 +130,7 @@ def both_heads(m, x):
         (lambda: module(two_heads, both_heads), "equal losses", lambda m, x: m(x)[1]),
         (
             lambda: module(two_heads, lambda m, x: m.net[0](x)[:, :3]),
-            "returns nothing that the loss takes",
+            "returns nothing that is seen to be",
             lambda m, x: m.net(x),
         ),
         (
@@ -106,7 +140,7 @@ def both_heads(m, x):
         ),
         (
             lambda: module(squared, in_eval(torch.exp)),
-            "returns nothing that the loss takes",
+            "returns nothing that is seen to be",
             lambda m, x: m(x).log(),
         ),
     ],

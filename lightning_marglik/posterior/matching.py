@@ -85,7 +85,7 @@ def matched(
     fault = "does not run on training's inputs"
     with torch.enable_grad():
         for results in _results(model, forward, [*calls.values()][::-1], batch):
-            fault = "returns nothing that the loss takes"
+            fault = "returns nothing that is seen to be what the loss takes"
             found = [_best(i, terms[i], x, results, weights) for i, x in targets.items()]
             if matches := [match for match in found if match]:
                 equals = [
@@ -167,6 +167,13 @@ def _ratio(own: Tensor, output: Tensor, weights: Mapping[str, Tensor]) -> tuple[
     usual, slopes = _slopes(own, weight), _slopes(output, weight)
     if not slopes.any(0).equal(usual.any(0)):  # It lacks some of the outputs, or has others too.
         return torch.inf, slopes
+    if own.any() and torch.isin(own, output).all():  # The loss takes some of its rows.
+        return 0.0, output.new_ones(())
+    if own.numel() != output.numel():  # A mean over several rows is no change of units.
+        usual, slopes = (
+            x * max(1, x.count_nonzero().item() / y.numel())
+            for x, y in ((usual, own), (slopes, output))
+        )
     if usual.shape != slopes.shape:
         usual = usual.where(usual != 0, torch.nan).nanmedian(0).values
     ratios = (slopes / usual).where((usual != 0) & (slopes != 0), torch.nan)

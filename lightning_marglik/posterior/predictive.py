@@ -31,6 +31,7 @@ from lightning_marglik.posterior.targets import (
     variances,
 )
 from lightning_marglik.ranks import Ranks
+from lightning_marglik.reading.interception import Listener
 from lightning_marglik.reading.modes import Modes
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.term import Term
@@ -191,10 +192,14 @@ def _upgraded(state: dict[str, Any], keeps_route: bool) -> dict[str, Any]:
 
 def copy_of(model: nn.Module) -> nn.Module:
     """A deep copy. Tensors that a module caches with their graph would stop a plain one."""
-    cached = [
-        v for module in model.modules() for v in vars(module).values() if isinstance(v, Tensor)
-    ]
-    return copy.deepcopy(model, {id(v): v.detach().clone() for v in cached if not v.is_leaf})
+    with _Detaching():
+        return copy.deepcopy(model)
+
+
+class _Detaching(Listener):
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_cached = function is Tensor.__deepcopy__ and not args[0].is_leaf
+        return args[0].detach().clone() if is_cached else function(*args, **kwargs)
 
 
 def _variances(

@@ -61,21 +61,24 @@ class Attributes:
         self._held = []
         for path, module in modules.items():
             self._traced = lambda tensor, module=module: traced(tensor, module)
-            own = buffers = None
+            own = buffers = parts = None
             if not isinstance(module, Hyperparameter | Likelihood | torch.jit.ScriptModule):
                 own = self._items(vars(module))
-                buffers = None if is_standard(module) else self._items(module._buffers)
-            self._held.append((path, module, module.training, own, buffers))
+                if not is_standard(module):
+                    buffers, parts = self._items(module._buffers), dict(module._modules)
+            self._held.append((path, module, module.training, own, buffers, parts))
         del self._traced, self._seen
 
     def restore(self, modes: Modes, values: Mapping[Any, Tensor]) -> None:
         """Put them back, inside ``guarded``. Batch statistics stay as they are now."""
         done: dict[int, Any] = {}
-        for path, module, was_training, own, buffers in self._held:
+        for path, module, was_training, own, buffers, parts in self._held:
             if module.training != (is_training := was_training and path in modes.kept):
                 module.training = is_training
             if own is not None:
                 _fill(vars(module), own, values, done)
+            if parts:  # The step may have picked a head by assigning it.
+                module._modules.update(parts)
             if buffers is not None and path not in modes.noisy:
                 _fill(module._buffers, buffers, values, done)
 

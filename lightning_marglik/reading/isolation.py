@@ -2,6 +2,7 @@
 
 import copy
 import random
+from argparse import Namespace
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
@@ -97,7 +98,7 @@ def packages_of(modules: Iterable[nn.Module]) -> set[str]:
 
 def is_own(value: Any, packages: Collection[str]) -> bool:
     """Whether an object is a model's state. Others, such as a logger, have work of their own."""
-    is_state = isinstance(value, SimpleNamespace) or is_dataclass(value)
+    is_state = isinstance(value, SimpleNamespace | Namespace) or is_dataclass(value)
     return (is_state or _package(value) in packages) and not isinstance(
         value, nn.Module | Dataset | type
     )

@@ -16,7 +16,7 @@ from lightning_marglik.reading.modes import Modes
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.trees import Tree, occurrences
 
-OWN_STEP = "Define `marglik_step(self, batch)` on the module, and return `(output, target)`."
+OWN_STEP = "Define `marglik_step(self, batch)` to return `(output, target)`; pass `likelihood=`."
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_marglik.curvature.guard import guarded
-from lightning_marglik.devices import random_mark, seed_streams
+from lightning_marglik.devices import normal_like, random_mark, seed_streams
 from lightning_marglik.errors import MarglikError, OutOfRoomError, UnreadableError, blamed
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.interception import intercept
 from lightning_marglik.reading.isolation import COPIED
-from lightning_marglik.reading.modes import Calm, Modes, by_path
-from lightning_marglik.reading.tape import OWN_STEP, Tape, read_by
+from lightning_marglik.reading.modes import Calm, Modes, by_path, is_standard
+from lightning_marglik.reading.tape import Tape, read_by
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.trees import tensors_in
 from lightning_marglik.watching.witness import sketch, unexplained
@@ -57,23 +57,37 @@ def modes_for(objective: Objective, batch: Snapshot, names: Collection[str], ran
         found = run(replace(modes, kept=kept), is_tried=True) if found is None else found
         return not any(ranks.gather(bool(unexplained(truth, found, (), 1e-5, ranks))))
 
+    def has_branch(paths: list[str], is_scrambled: bool) -> bool:
+        tried = partial(run, is_scrambled=is_scrambled, is_tried=is_scrambled)
+        draws = (tried(replace(modes, kept=own + paths), seed=seed) for seed in range(_DRAWS))
+        wrong = unexplained(tried(replace(modes, kept=own)), next(draws), draws, 0.2, ranks)
+        return any(ranks.gather(bool(wrong)))
+
     in_eval, in_training = _Activity(), _Activity()
     present = run(modes, in_eval, is_tried=True)
     truth = run(replace(modes, kept=own), in_training)
-    drawing = on_any_rank({*own} & in_training.drawing - in_eval.drawing)
-    if noisy := on_any_rank({*drawing, *{*own} & in_training.writing - in_eval.writing}):
-        modes = replace(modes, noisy=[*modes.noisy, *noisy])
-        own = [path for path in own if path not in noisy]
+    writing = on_any_rank({*own} & in_training.writing - in_eval.writing)
+    drawing: list[str] = []
+    # A module may draw for its parent, and then goes on in eval mode. The parent is found next.
+    while found := on_any_rank(in_training.drawing(own, in_eval)):
+        drawing, own = drawing + found, [path for path in own if path not in found]
+        truth = run(replace(modes, kept=own), in_training := _Activity())
+    writing = [path for path in writing if path in own]
+    own = [path for path in own if path not in writing]
+    # A whole network may be noisy, and also add a sigmoid in eval mode.
+    networks = [path for path in drawing if _layers(modules[path])]
+    if networks and (has_branch(networks, False) or has_branch(networks, True)):
+        raise UnreadableError(
+            f"In training mode {type(modules[networks[0]]).__name__} draws random numbers, and "
+            "its eval mode does more than leave those out. "
+            "Move the random part into a module of its own."
+        )
+    networks = [path for path in writing if {*_layers(modules[path])} - {modules[path]}]
+    if networks and has_branch(networks, True):
+        own, writing = own + networks, [path for path in writing if path not in networks]
+    if drawing or writing:
+        modes = replace(modes, noisy=[*modes.noisy, *drawing, *writing])
         truth, present = run(replace(modes, kept=own)), run(modes, is_tried=True)
-    # A whole network may both draw numbers and add a sigmoid. That shows beside its randomness.
-    if networks := [path for path in drawing if list(modules[path].parameters())]:
-        draws = (run(replace(modes, kept=own + networks), seed=seed) for seed in range(_DRAWS))
-        if unexplained(truth, next(draws), draws, 0.2, ranks):
-            raise UnreadableError(
-                f"In training mode {type(modules[networks[0]]).__name__} draws random numbers, and "
-                "its eval mode does more than leave those out. Move the random part into a "
-                f"module of its own, or: {OWN_STEP}"
-            )
     if is_true(modes.kept, present):
         return modes
     # Training mode may also checkpoint or synchronise, so as few modules as possible stay in it.
@@ -87,10 +101,17 @@ class _Activity:
     """The modules whose own code draws random numbers, and those that write to their buffers."""
 
     def __init__(self) -> None:
-        self.drawing: set[str] = set()
         self.writing: set[str] = set()
-        self._running: list[list[str]] = [[]]
+        self._draws: set[tuple[tuple[str, ...], ...]] = set()  # Who was running, outermost first.
+        self._running: list[tuple[str, ...]] = [()]
         self._mark = 0
+
+    def drawing(self, among: Collection[str], usual: "_Activity") -> set[str]:
+        """The innermost of these around each draw, less the draws of the ``usual`` activity."""
+        found = set[str]()
+        for running in self._draws - usual._draws:
+            found |= next(filter(None, ({*x} & {*among} for x in reversed(running))), set())
+        return found
 
     def watch(self, stack: ExitStack, objective: Objective) -> None:
         self._device = objective.device
@@ -106,12 +127,12 @@ class _Activity:
     ) -> Any:
         generators, buffers = _generators(module), [x.clone() for x in _statistics(module)]
         self._note()
-        self._running.append(paths)
+        self._running.append(tuple(paths))
         result = forward(*a, **k)
         self._note()
-        self._running.pop()
         if generators != _generators(module):
-            self.drawing.update(paths)
+            self._draws.add(tuple(self._running))
+        self._running.pop()
         if not all(map(torch.equal, buffers, _statistics(module))):
             self.writing.update(paths)
         return result
@@ -119,7 +140,18 @@ class _Activity:
     def _note(self) -> None:
         last, self._mark = self._mark, random_mark(self._device)
         if last != self._mark:
-            self.drawing.update(self._running[-1])
+            self._draws.add(tuple(self._running))
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if list(each.parameters(recurse=False))]
+
+
+def _scrambled(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Fixed, large outputs hide all that comes before a layer, and show a clamp that follows it."""
+    output = forward(*args, **kwargs)
+    is_real = isinstance(output, Tensor) and output.is_floating_point() and not output.is_nested
+    return 0 * output + 3 * normal_like(output.shape, output, seed=0) if is_real else output
 
 
 def _generators(module: nn.Module) -> list[bytes]:
@@ -142,6 +174,7 @@ def _results(
     *,
     seed: int = 0,
     is_tried: bool = False,
+    is_scrambled: bool = False,
 ) -> dict[Any, Tensor]:
     """Sketches of what the step computes in these modes. If they are only tried, they may fail."""
     objective = objective.under(modes)
@@ -153,6 +186,9 @@ def _results(
             np.random.seed(seed)
             if activity:
                 activity.watch(stack, objective)
+            for layer in _layers(objective.model) if is_scrambled else ():
+                if is_standard(layer):
+                    intercept(stack, layer, "forward", _scrambled)
             stack.enter_context(torch.enable_grad())
             if not isinstance(batch, Tape):
                 terms = objective.declared_terms(batch.restored(objective.model))

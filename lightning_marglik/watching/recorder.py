@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -223,7 +224,9 @@ class Recorder(Listener):
         arguments, assigned = given.map(self._slot), list[Slot]()
         attributes = self._attributes(module, assigned) if isinstance(function, str) else None
         device = getattr(_get_current_function_mode(), "device", None) if attributes else None
-        with self.witness.watching() if self.witness else nullcontext() as note:
+        held = chain(given.tensors, () if module is None else module.parameters())
+        weights = ((self._paths[x], x) for x in held if x in self._paths)
+        with self.witness.watching(weights) if self.witness else nullcontext() as note:
             result = self._tracked(run, args, kwargs)
         tensors = occurrences(first if is_in_place else result)
         results = {
@@ -248,9 +251,14 @@ class Recorder(Listener):
 
     def _note_rows(self, given: list[Tensor]) -> None:
         shapes = [x.shape for x in given if x.ndim and x not in self._paths and not x.is_nested]
-        is_other = shapes and all(shape[:1] != shapes[0][:1] for shape in self._shapes)
-        if is_other and random_mark(self._objective.device) != self._mark:
-            self._drawn = shapes[0][0]
+        if not shapes or random_mark(self._objective.device) == self._mark:
+            return
+        rows, each = shapes[0][0], shapes[0][1:].numel()
+        of_batch = (  # All of its rows, or some that are whole.
+            x[0] == rows or (x[0] > rows and x[1:].numel() == each) for x in self._shapes if x
+        )
+        if not any(of_batch):
+            self._drawn = rows
 
     def _attributes(self, module: Any, assigned: list[Slot]) -> Attributes:
         def traced(tensor: Tensor, owner: nn.Module) -> Any:

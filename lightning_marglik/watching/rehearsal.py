@@ -29,7 +29,7 @@ from lightning_marglik.watching.step import first_reader, start_reading
 from lightning_marglik.watching.witness import Witness
 
 _FAILURES = AttributeError, TypeError, RuntimeError
-_SILENCED = ("manual_backward", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+_SILENCED = ("toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
 def read_step(
@@ -100,9 +100,16 @@ def _idle_trainer(stack: ExitStack, model: Any, last: tuple[int, int] | None) ->
     )
     for name in _SILENCED:
         intercept(stack, model, name, nothing)
+    intercept(stack, model, "manual_backward", _backward)
     for name in "optimizers", "lr_schedulers":
         intercept(stack, model, name, lambda made, *a, **k: tree_map(_idle, made(*a, **k)))
     return model._trainer
+
+
+def _backward(_: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    """The step may go on to read the gradients, as sharpness-aware training does."""
+    if loss.requires_grad:
+        loss.backward(*args, **kwargs)
 
 
 def _idle(real: Any) -> Any:

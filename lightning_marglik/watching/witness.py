@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,18 @@ from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.modes import Calm, by_path, is_standard
-from lightning_marglik.reading.tape import OWN_STEP, Operation, Tape, read_by, repeating
+from lightning_marglik.reading.tape import OWN_STEP, Operation, Tape, at, read_by, repeating
 
 K = TypeVar("K", bound=Hashable)
 
 _SKETCH = 4096  # Numbers that are compared, of each result.
 _DRAWS = 12  # The most replays that measure what rounding and randomness can explain.
+
+
+class _Call(NamedTuple):
+    random_states: list[Any]
+    written: dict[str, Tensor]  # The weights that had changed since the last call.
+    results: dict[int, Tensor]
 
 
 class Witness:
@@ -42,11 +48,14 @@ class Witness:
         self._is_rehearsed = is_rehearsed
         self._tensors = _tensors_of(objective.model)  # A rehearsal runs on copies.
         self._earlier: dict[Tensor, Tensor] = {}
-        self._calls: dict[Operation, tuple[list[Any], dict[int, Tensor]]] = {}
+        self._written: dict[str, Tensor] = {}
+        self._calls: dict[Operation, _Call] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[Callable[[Operation, Sequence[Tensor]], None] | None]:
-        """Around one call. It gives a function to tell of the results."""
+    def watching(
+        self, weights: Iterable[tuple[str, Tensor]]
+    ) -> Iterator[Callable[[Operation, Sequence[Tensor]], None] | None]:
+        """Around one call of these ``weights``. It gives a function to tell of the results."""
         if not self.is_open:
             yield None
             return
@@ -55,10 +64,15 @@ class Witness:
             now = _tensors_of(model)
             held = {x: now[name] for name, x in self._tensors.items() if name in now}
             self._earlier = {x: value.detach().to("cpu", copy=True) for x, value in held.items()}
-        states = random_states(device)
+        states, written = random_states(device), {}
+        for name, weight in weights:  # The step may have clamped or averaged one since.
+            last = self._written.get(name, self._earlier.get(self._tensors.get(name, weight)))
+            if last is not None and not last.equal(weight.detach().cpu()):
+                self._written[name] = written[name] = weight.detach().to("cpu", copy=True)
 
         def note(operation: Operation, results: Sequence[Tensor]) -> None:
-            self._calls[operation] = states, {i: sketch(results[i]) for i in operation.results}
+            sketches = {i: sketch(results[i]) for i in operation.results}
+            self._calls[operation] = _Call(states, written, sketches)
             self.is_mixed |= any(x.dtype in (torch.float16, torch.bfloat16) for x in results)
             self.is_mixed |= torch.is_autocast_enabled(device.type)
             # The first call of a likelihood gives its settings their start.
@@ -81,7 +95,7 @@ class Witness:
         seen = {
             (operation, index): numbers
             for operation, call in calls.items()
-            for index, numbers in (call[1] if call else {}).items()
+            for index, numbers in (call.results if call else {}).items()
             if operation.results[index] in used
         }
         everything = {path for path, _ in by_path(objective.model)}
@@ -99,7 +113,9 @@ class Witness:
                 with torch.enable_grad(), repeating():
                     for operation, call in calls.items():
                         if call and (is_exact or not draw):
-                            set_random_states(objective.device, call[0])
+                            set_random_states(objective.device, call.random_states)
+                        for name, value in call.written.items() if call else ():
+                            at(objective.model, name).data.copy_(value)
                         with Calm() if self._is_rehearsed else nullcontext():
                             operation.run(objective.model, values, modes)
                         results = operation.results.items()
@@ -168,8 +184,8 @@ def _not_repeated(operation: Operation) -> str:
         return (
             f"`{name}` gives other outputs when the tuner repeats the step's call of it. It "
             "depends on something that has changed since, and that is neither an argument nor a "
-            "small attribute, such as a global variable or a large buffer. Pass that as an "
-            f"argument, or: {OWN_STEP}"
+            "small attribute of a plain kind, such as a global variable or a large buffer. Pass "
+            f"that as an argument, or: {OWN_STEP}"
         )
     return (
         f"The step's call of `{getattr(function, '__name__', function)}` gives another result when "

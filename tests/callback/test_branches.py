@@ -1,6 +1,7 @@
 """An update sees the function that training saw, less its randomness and its batch statistics."""
 
 import random
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -113,6 +114,21 @@ class Noise(nn.Module):
         return x + 0.3 * self.draw(self, x) if self.training else x
 
 
+class Delegating(nn.Module):
+    """Its own mode decides whether its part draws."""
+
+    class Part(nn.Module):
+        def forward(self, x, is_on):
+            return x + torch.randn_like(x) if is_on else x
+
+    def __init__(self):
+        super().__init__()
+        self.part = self.Part()
+
+    def forward(self, x):
+        return self.part(x, self.training)
+
+
 class Standardise(nn.Module):
     """BatchNorm, written by hand."""
 
@@ -135,6 +151,7 @@ class Standardise(nn.Module):
         lambda: Noise(lambda *_: random.random()),
         lambda: Noise(lambda *_: np.random.randn()),
         lambda: Noise(lambda m, _: m.own.random()),
+        Delegating,
         Standardise,
         lambda: nn.BatchNorm1d(8),
     ],
@@ -151,9 +168,25 @@ def noisy(m, x):
     return m.net(x + 0.1 * torch.randn_like(x) if m.training else x)
 
 
-def test_noise_and_a_branch_in_one_forward_are_refused_and_the_way_out_works():
+def test_a_branch_in_a_forward_that_also_writes_to_a_buffer():
+    def make(change):
+        def forward(m, x):
+            m.seen += len(x) * m.training
+            return m.net(x) if m.training else change(m.net(x))
+
+        made = module(binary, forward)
+        made.register_buffer("seen", torch.zeros(()))
+        return made
+
+    assert_as_clean(make(torch.sigmoid), make(torch.clone))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda z: 500 * z + 300, lambda z: z.clamp(-2, 2)], ids=["unscaling", "a clamp"]
+)
+def test_noise_and_a_branch_in_one_forward_are_refused_and_the_way_out_works(change):
     def branching(body):
-        return lambda m, x: body(m, x) if m.training else 500 * body(m, x) + 300
+        return lambda m, x: body(m, x) if m.training else change(body(m, x))
 
     made = module(squared, branching(noisy))
     with pytest.raises(SetupError, match="Move the random part into a module of its own"):
@@ -252,6 +285,8 @@ TASKS = {
     "an attribute": (lambda m, k: setattr(m.net, "task", k), lambda m: m.net.task),
     "a tensor": (lambda m, k: setattr(m, "task", torch.tensor(k)), lambda m: m.task),
     "a dict": (lambda m, k: m.options.update(task=k), lambda m: m.options["task"]),
+    "arguments": (lambda m, k: setattr(m.args, "task", k), lambda m: m.args.task),
+    "a module": (lambda m, k: setattr(m, "pick", m.picks[k]), lambda m: m.pick is m.picks[1]),
     "a list": (lambda m, k: m.tasks.append(k), lambda m: m.tasks[-1]),
     "a buffer": (lambda m, k: m.buffer.fill_(k), lambda m: m.buffer),
     "the Trainer's step": (lambda m, k: None, lambda m: m.global_step % 2),
@@ -263,6 +298,7 @@ def test_a_task_that_the_step_sets_is_as_one_that_it_passes(name):
     write, read = TASKS[name]
     made = module(setting(write), lambda m, x: by_task(m, x, read(m)), options=dict, tasks=list)
     made.register_buffer("buffer", torch.zeros(()))
+    made.args, made.picks = Namespace(), nn.ModuleList([nn.Identity(), nn.Identity()])
     assert_as_clean(made, module(passed, by_task))
 
 
@@ -307,6 +343,29 @@ def test_a_write_behind_autograds_back_is_refused_and_the_way_out_works():
         run(step(is_hidden=True))
     shifted = module(lambda m, b: F.cross_entropy(m(b.x) - torch.tensor([0, 0, 3]), b.y))
     assert_as_clean(step(is_hidden=False), shifted)
+
+
+def test_a_weight_that_is_clamped_between_two_calls():
+    def step(is_between):
+        def clamping(m, b):
+            h = m.hidden(b) if is_between else None
+            m.net[2].weight.data.clamp_(-0.1, 0.1)
+            return F.cross_entropy(m.net[2](h) if is_between else m(b.x), b.y)
+
+        return module(clamping)
+
+    assert_as_clean(step(is_between=True), step(is_between=False))
+
+
+def test_rows_that_are_left_out_after_an_augmentation_are_still_the_batchs():
+    def step(outputs):
+        def filtering(m, b):
+            x = b.x + 0.1 * torch.randn_like(b.x)
+            return F.cross_entropy(outputs(m, x, b.y > 0), b.y[b.y > 0])
+
+        return module(filtering)
+
+    assert_as_clean(step(lambda m, x, kept: m(x[kept])), step(lambda m, x, kept: m(x)[kept]))
 
 
 def test_a_tensor_that_the_step_assigns_keeps_its_gradient():

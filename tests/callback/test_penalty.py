@@ -56,7 +56,8 @@ def test_equals_a_penalty_in_the_loss(optimizer, options):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_under_a_gradient_scaler(fused):
+def test_under_a_gradient_scaler(fused, monkeypatch):
+    monkeypatch.delattr(torch.amp.GradScaler, "get_scale")  # On a GPU it would wait for the device.
     module, reference = (kind(optimizer=partial(sgd, fused=fused)) for kind in (Plain, Penalised))
     for own, callbacks in ((module, [tuner(**HELD)]), (reference, [])):
         scaler = torch.amp.GradScaler("cpu", init_scale=256)

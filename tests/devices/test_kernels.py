@@ -10,7 +10,7 @@ from lightning_marglik import log_evidence
 from lightning_marglik.curvature.autograd import rules
 from lightning_marglik.curvature.autograd.graph import Graph
 from lightning_marglik.curvature.autograd.operations import OPERATIONS, Operation, operation
-from lightning_marglik.curvature.guard import guarded
+from lightning_marglik.curvature.guard import guarded, without_tf32
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, Diagonal, Exact, checks
 from lightning_marglik.objective import Objective
@@ -41,6 +41,10 @@ def with_rules(model, x):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build, though no GPU")
+@pytest.mark.skipif(
+    torch.__version__ < "2.7" and not torch.cuda.is_available(),
+    reason="autograd aborts on a fake CUDA tensor",
+)
 @pytest.mark.parametrize("name", [name for name in NETWORKS if name not in CANNOT_BE_FAKED])
 def test_cudas_own_nodes_have_the_rules_that_the_cpus_have(name, monkeypatch):
     model, x, _ = build(name)
@@ -79,6 +83,34 @@ def test_cudas_own_nodes_have_the_rules_that_the_cpus_have(name, monkeypatch):
 def test_other_back_ends_nodes_exist_and_save_what_their_rules_read(node, saved):
     assert node in OPERATIONS
     assert {f"_saved_{name}" for name in saved} <= set(dir(getattr(torch._C._functions, node)))
+
+
+def guard_of(model):
+    return guarded(Objective(model, None), [], Ranks(torch.device("cpu")))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_scripted_lstm_runs_without_cudnn():
+    with guard_of(torch.jit.script(nn.LSTM(2, 2))):
+        assert not torch.backends.cudnn.enabled
+    assert torch.backends.cudnn.enabled
+
+
+def test_a_kernel_with_no_deterministic_form_may_run_in_an_update(request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    with guard_of(nn.Linear(2, 2)), pytest.warns(UserWarning, match="deterministic"):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+    with pytest.raises(RuntimeError, match="deterministic"):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="an older torch")
+def test_the_precision_of_products_still_follows_torchs_own_switch(monkeypatch):
+    with without_tf32():
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @pytest.fixture
