@@ -132,7 +132,7 @@ def _best(
     options = [x | {"class_dim": at} for x in options for at in (dim, -1, 1)] if dim else options
     found = []
     for option in options:
-        with suppress(RuntimeError, IndexError):  # Its shape does not fit.
+        with suppress(RuntimeError, IndexError, ValueError):  # It has another shape or layer.
             output = picked(results, option)
             parts = _parts(kind, term.output, dim), _parts(kind, output, option.get("class_dim"))
             ratios = [_ratio(*pair, weights) for pair in zip(*parts, strict=True)]

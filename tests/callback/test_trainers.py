@@ -103,7 +103,7 @@ def test_weight_averaging_leaves_the_values_alone(averaging, order):
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3]
     tuned_q = callback.history[-1]["hyperparameters"]["loss.q"]
     assert float(module.loss.q) == tuned_q
-    saved = torch.load(saver.best_model_path)
+    saved = torch.load(saver.best_model_path, weights_only=False)  # An older SWALR saves a method.
     assert saved["callbacks"][callback.state_key]["hyperparameters"]["loss.q"] == tuned_q
     assert saved["state_dict"]["loss.q.value"] == tuned_q
 
