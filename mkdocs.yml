@@ -12,6 +12,7 @@ nav:
   - trainer.md
   - packages.md
   - ddp.md
+  - assessing.md
   - after-training.md
   - benchmarks.md
   - architecture.md

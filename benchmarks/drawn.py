@@ -115,7 +115,7 @@ def _network(
         "GRU": partial(_ByRows, shape, outputs, depth, width, dropout, attends=False),
         "transformer": partial(_ByRows, shape, outputs, depth, width, dropout, attends=True),
     }
-    return f"{kind} {depth}×{width}", builders[kind]
+    return kind if kind == "linear" else f"{kind} {depth}×{width}", builders[kind]
 
 
 def _dense(

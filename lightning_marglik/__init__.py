@@ -1,5 +1,6 @@
 """Tune hyperparameters in one run, with no validation set, by the marginal likelihood."""
 
+from lightning_marglik.assessment import Assessment, assess
 from lightning_marglik.callback import MarginalLikelihoodTuner
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.hyperparameters import Hyperparameter
@@ -11,6 +12,7 @@ from lightning_marglik.tuning.report import Report
 
 __version__ = "0.2.0"
 __all__ = [
+    "Assessment",
     "Evidence",
     "Hyperparameter",
     "MarginalLikelihoodTuner",
@@ -18,6 +20,7 @@ __all__ = [
     "Ranking",
     "Report",
     "Term",
+    "assess",
     "compare",
     "log_evidence",
 ]

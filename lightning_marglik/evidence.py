@@ -37,6 +37,7 @@ class Evidence:
             ``compare`` ranks. ``None`` if it was not asked for, or cannot be had.
         cross_validated_stderr: Its standard error.
         cross_validation_failure: Why it cannot be had, and the way out.
+        target_spread: With that score, the standard deviation of a regression's targets.
     """
 
     value: float
@@ -61,6 +62,7 @@ class Evidence:
     cross_validated: float | None = None
     cross_validated_stderr: float | None = None
     cross_validation_failure: str | None = None
+    target_spread: float | None = None
 
     @property
     def complexity(self) -> float:

@@ -1,4 +1,4 @@
-"""Pictures of a run and of a comparison. Needs the ``plot`` extra.
+"""Pictures of a run, an assessment and a comparison. Needs the ``plot`` extra.
 
 Each function draws on ``ax``, or on a new figure, and returns the axes.
 """
@@ -11,6 +11,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from lightning_marglik.assessment import Assessment
 from lightning_marglik.errors import SetupError
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.selection import Ranking
@@ -91,6 +92,48 @@ def plot_comparison(ranking: Ranking, ax: Axes | None = None) -> Axes:
     _label_rows(ax, ranking.names)
     ax.set(title="Comparison", xlabel=f"{ranking.label.capitalize()} (nats, higher is better)")
     return ax
+
+
+def plot_reliability(check: Assessment, ax: Axes | None = None) -> Axes:
+    """How often ``out_of_sample``'s likeliest label is the given one, in ten equal groups."""
+    predicted, given = _likeliest(check, check.out_of_sample)
+    confidence, is_right = predicted.values.flatten(), (predicted.indices == given).flatten()
+    order = confidence.argsort()
+    groups = [x for x in order[~given.flatten()[order].isnan()].tensor_split(10) if len(x)]
+    ax = _axes(ax, groups)
+    ax.plot([0, 1], [0, 1], color="0.8", label="calibrated")
+    means = ([each[x].float().mean().item() for x in groups] for each in (confidence, is_right))
+    ax.plot(*means, marker="o", label="left-out predictions")
+    ax.legend(frameon=False)
+    ax.set(title="Reliability", xlabel="Confidence", ylabel="Share that match the label")
+    return ax
+
+
+def plot_suspects(check: Assessment, ax: Axes | None = None) -> Axes:
+    """The 30 likeliest suspects, with their given label and the one that is probably true."""
+    rows = check.suspects[:_MOST_BARS]
+    if not rows or check.label_probabilities is None:
+        raise SetupError("There is nothing to plot: the assessment has no suspects.")
+    predicted, given = _likeliest(check, check.label_probabilities)
+    ax, names, bars = _axes(ax, rows), [], []
+    for row in rows:
+        column = int((predicted.values[row] * (predicted.indices[row] != given[row])).argmax())
+        where = f"{row}, label {column}" if given.shape[1] > 1 else row
+        names.append(f"{where}: {given[row, column]:.0f} → {predicted.indices[row, column]}")
+        bars.append(predicted.values[row, column].item())
+    ax.barh(range(len(bars)), bars)
+    _label_rows(ax, names)
+    ax.set(title="Suspects (example: given → likeliest)", xlabel="Probability of the likeliest")
+    return ax
+
+
+def _likeliest(check: Assessment, probabilities: Tensor) -> tuple[Any, Tensor]:
+    """The highest probabilities with their classes, and the given classes: a column per label."""
+    if check.temperature is None:
+        raise SetupError("This plot is of classes or binary labels, and not of a regression.")
+    if check.targets.ndim > 1:
+        return torch.stack([1 - probabilities, probabilities], -1).max(-1), check.targets
+    return probabilities[:, None].max(-1), check.targets[:, None]
 
 
 def _axes(ax: Axes | None, content: object) -> Axes:

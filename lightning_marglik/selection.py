@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_marglik.assessment import Assessment
 from lightning_marglik.errors import SetupError
 from lightning_marglik.evidence import Evidence
 
-_Score = tuple[str, Callable[[Evidence], tuple[Any, Any]]]
+_Score = tuple[str, Callable[[Any], tuple[Any, Any]]]
 """What it is, and its value and standard error. Higher is better."""
 
 _SCORES: dict[str, _Score] = {
@@ -21,7 +22,17 @@ _SCORES: dict[str, _Score] = {
         lambda e: (e.information, e.effective_parameters_stderr),
     ),
     "evidence": ("log evidence", lambda e: (e.value, e.stderr / 2)),
+    "assessment": (
+        "expected log likelihood",
+        lambda a: (a.log_likelihood, a.log_likelihood_stderr),
+    ),
     "bic": ("-BIC / 2", lambda e: (-e.bic / 2, 0.0)),
+}
+_NOT_ASKED = "Estimate its evidence with `cross_validate=True`, or name another score with `by=`."
+_SAME = {
+    "n_data": "Train and estimate them all on the same data.",
+    "quantity": "Estimate them all with one estimator and temperature.",
+    "scaling": "Estimate them all on the whole data set.",
 }
 
 
@@ -30,12 +41,12 @@ class Ranking:
     """Models in order, best first. It prints as a table.
 
     Attributes:
-        evidences: Each model's evidence, best first.
+        evidences: Each model's evidence or assessment, best first.
         by: The name of the score that ranks them, or ``None`` if none can be trusted. They are
             then in the order given, all with rank 1, and the table says why.
     """
 
-    evidences: dict[str, Evidence]
+    evidences: dict[str, Any]
     by: str | None
 
     @property
@@ -70,23 +81,15 @@ class Ranking:
         return ranks
 
     def __str__(self) -> str:
-        ranks = list(self.ranks.values())
-        header = ["rank", "model", "evidence", "fit", "complexity", "effective parameters"]
-        rows = [[*header, "fit - effective", "BIC", "cross-validated"]] + [
+        ranks, results = list(self.ranks.values()), self.evidences.values()
+        cells = [*map(_of_assessment if self.by == "assessment" else _of_evidence, results)]
+        rows = [["rank", "model", *cells[0]]] + [
             [
                 f"{rank}{'=' * (ranks.count(rank) > 1)}" if self.by else "?",
-                " ".join(str(name).split()) + "*" * (not e.converged),
-                f"{e.value:.1f} ± {e.stderr / 2:.1f}",
-                f"{e.log_likelihood:.1f}",
-                f"{e.complexity:.1f}",
-                f"{e.effective_parameters:.1f}",
-                f"{e.information:.1f} ± {e.effective_parameters_stderr:.1f}",
-                f"{e.bic:.1f}",
-                ""
-                if e.cross_validated is None
-                else "{:.1f} ± {:.1f}".format(*_SCORES["cross_validation"][1](e)),
+                " ".join(str(name).split()) + "*" * bool(_warning(result)),
+                *row.values(),
             ]
-            for rank, (name, e) in zip(ranks, self.evidences.items(), strict=True)
+            for rank, (name, result), row in zip(ranks, self.evidences.items(), cells, strict=True)
         ]
         if not any(row[-1] for row in rows[1:]):
             rows = [row[:-1] for row in rows]
@@ -99,8 +102,7 @@ class Ranking:
             for row in rows
         ]
         lines.append(self._footer())
-        if not all(evidence.converged for evidence in self.evidences.values()):
-            lines.append("* The estimator did not reach its tolerance.")
+        lines += dict.fromkeys(f"* {text}" for text in map(_warning, results) if text)
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -114,43 +116,74 @@ class Ranking:
         if self.by:
             return f"Ranked by {self.label}; = marks a tie within its error."
         reasons = (
-            f"{name!r}: {why}"
+            f"{name!r}: {evidence.cross_validation_failure or _NOT_ASKED}"
             for name, evidence in self.evidences.items()
-            if (why := evidence.cross_validation_failure)
+            if evidence.cross_validated is None
         )
         return "\n".join(
-            ["No order: only cross-validation can be trusted, and it failed.", *reasons]
+            ["No order: only cross-validation can be trusted, and some lack it.", *reasons]
         )
 
 
-def compare(evidences: Mapping[str, Evidence], *, by: str | None = None) -> Ranking:
+def _of_evidence(e: Evidence) -> dict[str, str]:
+    score = "" if e.cross_validated is None else f"{e.cross_validated:.1f}"
+    return {
+        "evidence": f"{e.value:.1f} ± {e.stderr / 2:.1f}",
+        "fit": f"{e.log_likelihood:.1f}",
+        "complexity": f"{e.complexity:.1f}",
+        "effective parameters": f"{e.effective_parameters:.1f}",
+        "fit - effective": f"{e.information:.1f} ± {e.effective_parameters_stderr:.1f}",
+        "BIC": f"{e.bic:.1f}",
+        "cross-validated": score and f"{score} ± {e.cross_validated_stderr:.1f}",
+    }
+
+
+def _of_assessment(a: Assessment) -> dict[str, str]:
+    style = ".3g" if a.temperature is None else ".1%"
+    return {
+        "error": f"{a.error:{style}} ± {a.error_stderr:{style}}",
+        "log likelihood": f"{a.log_likelihood:.3f} ± {a.log_likelihood_stderr:.3f}",
+    }
+
+
+def _warning(result: Evidence | Assessment) -> str:
+    if isinstance(result, Assessment):
+        return "Its assessment has a caution." * bool(result.doubts)
+    return "The estimator did not reach its tolerance." * (not result.converged)
+
+
+def compare(evidences: Mapping[str, Evidence | Assessment], *, by: str | None = None) -> Ranking:
     """Rank models that were trained on the same data.
 
     Args:
-        evidences: By the models' names, from ``tuner.evidence`` or ``log_evidence``.
-        by: ``"cross_validation"``, which follows the test log likelihood most closely,
-            ``"information"`` (log likelihood minus effective parameters), ``"evidence"`` or
-            ``"bic"``. By default the first. If that failed for some model, there is no order; if it
-            was turned off for some, the second is taken.
+        evidences: By the models' names, either all assessments or all evidences. Assessments are
+            ranked by their log likelihood.
+        by: For evidences: ``"cross_validation"``, which follows the test log likelihood most
+            closely, ``"information"`` (log likelihood minus effective parameters), ``"evidence"``
+            or ``"bic"``. By default the first, or no order if some model lacks that score.
     """
-    lacking = [name for name, evidence in evidences.items() if evidence.cross_validated is None]
-    if not by and not any(evidence.cross_validation_failure for evidence in evidences.values()):
-        by = "information" if lacking else "cross_validation"
-    if by == "cross_validation" and lacking:
-        raise SetupError(f"Estimate the evidences of {lacking} with `cross_validate=True`.")
-    if by and by not in _SCORES:
-        raise SetupError(f"`by` must be one of {list(_SCORES)}, got {by!r}.")
-    if not evidences:
-        raise SetupError("`compare` needs at least one evidence.")
-    for field, advice in (
-        ("n_data", "Train and estimate them all on the same data."),
-        ("quantity", "Estimate them all with one estimator and temperature."),
-        ("scaling", "Estimate them all on the whole data set."),
-    ):
-        values = {name: getattr(evidence, field) for name, evidence in evidences.items()}
+    results: dict[str, Any] = dict(evidences)
+    kinds = {type(result) for result in results.values()}
+    if kinds not in ({Evidence}, {Assessment}):
+        raise SetupError("`compare` needs at least one evidence or assessment, and not both kinds.")
+    options = ["assessment"] if Assessment in kinds else [x for x in _SCORES if x != "assessment"]
+    if by and by not in options:
+        raise SetupError(f"`by` must be one of {options}, got {by!r}.")
+    for field, advice in _SAME.items():
+        key = "n_examples" if Assessment in kinds and field == "n_data" else field
+        values = {name: getattr(result, key, None) for name, result in results.items()}
         if len(set(values.values())) > 1:
-            raise SetupError(f"These evidences differ in `{field}`: {values}. {advice}")
-    if not by:
-        return Ranking(dict(evidences), None)
-    order = sorted(evidences, key=lambda name: -_SCORES[by][1](evidences[name])[0])
-    return Ranking({name: evidences[name] for name in order}, by)
+            raise SetupError(f"These results differ in `{key}`: {values}. {advice}")
+    spreads = {name: x.target_spread for name, x in results.items() if x.target_spread}
+    if spreads and max(spreads.values()) > 1.05 * min(spreads.values()):
+        raise SetupError(
+            "The models' targets are scaled differently, so their scores are in different units. "
+            f"Their standard deviations are {spreads}. Train them all on the same targets."
+        )
+    score = _SCORES[by or options[0]][1]
+    if lacking := [name for name, result in results.items() if score(result)[0] is None]:
+        if by:
+            raise SetupError(f"Estimate the evidences of {lacking} with `cross_validate=True`.")
+        return Ranking(results, None)
+    order = sorted(results, key=lambda name: -score(results[name])[0])
+    return Ranking({name: results[name] for name in order}, by or options[0])

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from lightning_marglik.batches import batches_of, transferred
-from lightning_marglik.cross_validation import Origin, cross_validated
+from lightning_marglik.batches import batches_of
+from lightning_marglik.cross_validation import cross_validated
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.errors import (
     MarglikError,
@@ -19,29 +19,21 @@ from lightning_marglik.errors import (
 )
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
-from lightning_marglik.hyperparameters import declared
+from lightning_marglik.finished import Finished, Initial
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.objective import Objective
+from lightning_marglik.loaders import without_repeats
 from lightning_marglik.priors import (
     Grouping,
     Patterns,
     Prior,
     group_labels,
     layer_of,
-    parameters_of,
 )
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.reading.modes import Modes
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.spool import Spool
-from lightning_marglik.tuning.settings import Settings
-from lightning_marglik.tuning.state import State
-from lightning_marglik.watching.branches import as_in_training, modes_for
-from lightning_marglik.watching.rehearsal import read_step
 from lightning_marglik.watching.reservoir import Draw, without_padding
 from lightning_marglik.watching.size import Counting, loaders_in
-
-Initial = nn.Module | Mapping[str, Tensor]
 
 
 @torch.inference_mode(False)
@@ -85,13 +77,10 @@ def log_evidence(
         >>> evidence.value < evidence.log_likelihood < 0
         True
     """
-    objective = Objective(model, likelihood, temperature)
-    counting = Counting(n_data)
+    run = Finished.untuned(model, likelihood, temperature=temperature, n_data=n_data, seed=seed)
+    objective, trainable, batches = run.objective, run.moved, without_repeats(batches)
     given = enumerate(map(Snapshot.around, batches_of(batches)))
-    kept: Sequence[Snapshot] = Spool(counting.counted(x, batches, i) for i, x in given)
-    trainable = [name for name, p in objective.parameters.items() if p.requires_grad]
-    objective.modes = as_in_training(model, Modes()) if model.training else Modes()
-    kept = _as_trained(objective, kept, trainable, counting, False, loader=batches, seed=seed)
+    kept = run.as_trained(Spool(run.counting.counted(x, batches, i) for i, x in given), batches)
     sample = Sample(kept, Ranks(objective.device), n_data, seed)
     laplace = Laplace(objective, subset, trainable, sample)
     by_layer = isinstance(prior_precision, Mapping) and "prior_precision" not in prior_precision
@@ -102,9 +91,7 @@ def log_evidence(
         evidence = laplace.measure(curvature, gaussian, estimator or Auto(precise=True)).evidence
     if cross_validate is None and estimator:
         return evidence
-    task = Trained(
-        laplace, gaussian, trainable, Origin(), sample, kept[0], _repeats(batches, sample)
-    )
+    task = Trained(laplace, gaussian, run, sample, kept[0], _repeats(batches, sample))
     return task.cross_validated(evidence, estimator, cross_validate, initial)
 
 
@@ -115,8 +102,7 @@ class Trained:
     Attributes:
         laplace: Over the weights that are uncertain.
         prior: Over those.
-        moved: All the weights that training has moved.
-        origin: Where they began.
+        run: That trained it.
         sample: This rank's data.
         first_batch: As the loader gave it.
         has_repeats: Whether the batches hold some examples several times, and lack others.
@@ -124,8 +110,7 @@ class Trained:
 
     laplace: Laplace
     prior: Prior
-    moved: list[str]
-    origin: Origin
+    run: Finished
     sample: Sample
     first_batch: Snapshot
     has_repeats: bool
@@ -133,7 +118,7 @@ class Trained:
     @contextmanager
     def open(self) -> Iterator[tuple[Curvature, Prior]]:
         """The curvature, and the prior with a group for each layer, to read results by."""
-        with self.laplace.open(self.sample, self.moved) as curvature:
+        with self.laplace.open(self.sample, self.run.moved) as curvature:
             yield curvature, _by_layer(self.prior, list(curvature.weights))
 
     def evidence(self, estimator: LogDetEstimator | None) -> Evidence:
@@ -152,85 +137,52 @@ class Trained:
         if is_wanted is False:
             return evidence
         objective, memory = self.laplace.objective, (estimator or Auto()).max_memory
-        origin = self.origin if initial is None else Origin(_by_name(initial, self.moved), [])
+        origin = self.run.began(initial)
         try:
             if self.has_repeats:
                 raise SetupError(
                     "Cross-validation needs each example once, which several loaders or rows that "
                     "the step draws at random do not give."
                 )
-            value, stderr = cross_validated(objective, self.moved, origin, self.sample, memory)
+            found = cross_validated(objective, self.run.moved, origin, self.sample, memory)
         except MarglikError as error:
             if is_wanted:
                 raise
             return replace(evidence, cross_validation_failure=str(error))
-        return replace(evidence, cross_validated=value, cross_validated_stderr=stderr)
+        value, stderr, spread = found
+        return replace(
+            evidence, cross_validated=value, cross_validated_stderr=stderr, target_spread=spread
+        )
 
 
 def at_tuned_values(
-    model: nn.Module,
-    loader: Iterable[Any],
-    settings: Settings,
-    saved: dict[str, Any],
-    subset: Patterns | None,
-    tick: Callable[[], object],
+    run: Finished, loader: Iterable[Any], subset: Patterns | None, tick: Callable[[], object]
 ) -> Trained:
-    """Read all of ``loader``, and take the prior from a tuner's ``saved`` state.
+    """Read all of ``loader``, and take the prior from the run's tuner.
 
     Ranks whose loaders are shards work together. ``tick`` is called after each batch.
     """
-    if not saved:
-        raise SetupError(
-            "The tuner has not been fitted in this process. Run `trainer.fit`, or give it its "
-            "state from a checkpoint with `load_state_dict`."
-        )
-    objective = Objective(model, settings.likelihood, settings.temperature)
-    state = State.loaded(saved, objective.device)
-    if missing := [name for name in state.covered if name not in objective.parameters]:
-        raise SetupError(f"This is not the model that was tuned: it lacks {missing}.")
-    counting, watched = Counting(settings.n_data and int(settings.n_data)), saved["watched"]
-    counting.is_time_major = watched["is_time_major"]
-    ranks = _sharing(loader, model)
+    assert run.state
+    objective, state, stated = run.objective, run.state, run.counting.n_data
+    loader = without_repeats(loader)
+    ranks = _sharing(loader, objective.model)
     given: Spool[Snapshot] = Spool()
-    for index, batch in enumerate(batches_of(loader)):
-        kept = Snapshot.of(transferred(batch, model, objective.device), waits=True)
-        kept = counting.counted(kept, loader, index)
-        kept = without_padding(kept, Draw(0, index, loader)) if ranks.size > 1 else kept
+    for index, batch in enumerate(run.batches(loader, tick)):
+        kept = without_padding(batch, Draw(0, index, loader)) if ranks.size > 1 else batch
         if kept.real != 0:
             given.append(kept)
-        tick()
-    parameters = objective.parameters.items()
-    moved = [name for name, p in parameters if p.requires_grad or name in state.covered]
-    objective.modes = Modes(**watched["modes"])
-    options = {"last": watched["last"], "seed": settings.seed, "checks": settings.check_loss}
-    batches = _as_trained(
-        objective, given, moved, counting, state.loss.is_read, loader=loader, **options
-    )
-    held = declared(model).values()  # The model's own values go with its weights.
-    objective.assign(
-        {n: x for n, x in state.values.items() if objective.hyperparameters.get(n) not in held}
-    )
-
+    batches = run.as_trained(given, loader)
     size = _examples_in(loader, batches)
-    if settings.n_data and len(loaders_in(loader)) < 2 and size > 1.1 * settings.n_data:
+    if stated and len(loaders_in(loader)) < 2 and size > 1.1 * stated:
         raise SetupError(
-            f"The loader holds {size} examples, and the tuner's `n_data` is {settings.n_data}. "
+            f"The loader holds {size} examples, and the tuner's `n_data` is {stated}. "
             "Pass each training example once, or use `log_evidence` for other data."
         )
-    n_data = state.n_data if settings.n_data else max(size, state.n_data)
-    sample = Sample(batches, ranks, n_data, settings.seed, tick=tick)
+    n_data = state.n_data if stated else max(size, state.n_data)
+    sample = Sample(batches, ranks, n_data, run.seed, tick=tick)
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     laplace.subset = [name for name in laplace.subset if name in state.covered]
-    began = {name: x for name, x in state.prior.mean.items() if name in (state.pretrained or ())}
-    origin = Origin(began, state.pretrained)
-    return Trained(laplace, state.prior, moved, origin, sample, given[0], _repeats(loader, sample))
-
-
-def _by_name(initial: Initial, names: list[str]) -> dict[str, Tensor]:
-    weights = parameters_of(initial) if isinstance(initial, nn.Module) else initial
-    if missing := [name for name in names if name not in weights]:
-        raise SetupError(f"`initial` must be built as the model is, and it lacks {missing[:3]}.")
-    return {name: weights[name].detach() for name in names}
+    return Trained(laplace, state.prior, run, sample, given[0], _repeats(loader, sample))
 
 
 def _repeats(data: Any, sample: Sample) -> bool:
@@ -250,25 +202,6 @@ def _sharing(loader: Any, model: nn.Module) -> Ranks:
             "a loader with all the data."
         )
     return ranks
-
-
-def _as_trained(
-    objective: Objective,
-    batches: Sequence[Snapshot],
-    names: list[str],
-    counting: Counting,
-    is_read: bool,
-    **options: Any,
-) -> Sequence[Snapshot]:
-    """Make the objective the one that training had, and give its ``batches`` or their tapes."""
-    model = objective.model
-    if not (batches and hasattr(model, "training_step")):
-        return batches
-    if not hasattr(model, "marglik_step") and (is_read or not objective.likelihood):
-        batches = read_step(objective, batches, names, counting, **options)
-    if not objective.reader:
-        objective.modes = modes_for(objective, batches[0], names, Ranks(objective.device))
-    return batches
 
 
 def _examples_in(loader: Iterable[Any], batches: Sequence[Snapshot]) -> int:

@@ -44,7 +44,7 @@ def fitted_line(n, features=4):
 @pytest.mark.parametrize("rows", [4096, 0], ids=["by a matrix", "by products"])
 def test_a_linear_regression_has_its_expected_gap(rows, monkeypatch):
     """New data fit worse than the training data by a nat for each weight, or a little more."""
-    monkeypatch.setattr(refit, "_MOST_ROWS", rows)
+    monkeypatch.setattr(refit, "MOST_ROWS", rows)
     problems = [fitted_line(400, features=20) for _ in range(3 if rows else 12)]
     found = [cross_validated(*problem, 400, **options) for *problem, options in problems]
     gaps = torch.tensor([each.log_likelihood - each.cross_validated for each in found])
@@ -63,7 +63,7 @@ def test_the_kernel_is_the_dense_one(name, float64):
     sample = Sample([*map(Snapshot.around, dense.in_batches(x, y, 8))], Ranks(objective.device))
     with guarded(objective, objective.floating, sample.ranks) as own:
         curvature = Curvature(objective, own, sample)
-        found = kernels.by_matrix([(curvature, 5)]), kernels.by_products(curvature, 0)
+        found = kernels.by_matrix([kernels.gram(curvature, 5)]), kernels.by_products(curvature, 0)
         torch.testing.assert_close(found[0](slopes), (matrix @ slopes.view(2, 30, 3)).flatten(1))
         torch.testing.assert_close(found[1](slopes), slopes @ jacobian @ jacobian.T)
 
@@ -110,7 +110,7 @@ def test_the_tuner_cross_validates_unless_it_is_told_not_to():
     ranking = compare({"a": default})
     assert ranking.scores["a"] == (default.cross_validated, default.cross_validated_stderr)
     assert f"{default.cross_validated:.1f} ±" in str(ranking)
-    assert compare({"default": default, "quick": quick}).by == "information"
+    assert compare({"default": default, "quick": quick}).by is None
     with pytest.raises(SetupError, match=r"\['quick'\] with `cross_validate=True`"):
         compare({"default": default, "quick": quick}, by="cross_validation")
 
@@ -122,7 +122,8 @@ def pretrained():
 
 
 @pytest.mark.trains
-def test_a_pretrained_network_gets_no_order_without_its_start():
+def test_a_pretrained_network_gets_no_order_without_its_start(monkeypatch):
+    monkeypatch.setattr("lightning_marglik.tuning.start._MOST_INITIAL", 1000)
     module = pretrained()
     start = copy.deepcopy(module)
     callback = tuned(module, estimator=KFAC())

@@ -24,7 +24,8 @@ def test_ranks_by_the_chosen_score_and_marks_ties():
         "first": evidence(log_likelihood=-20.0, value=-90.0, **error),
         "close second": evidence(log_likelihood=-22.0, value=-60.0, **error),
     }
-    ranking = compare(runs)
+    assert compare(runs).by is None
+    ranking = compare(runs, by="information")
     assert ranking.ranks == {"first": 1, "close second": 1, "third": 3}
     assert compare(runs, by="evidence").names == ["third", "close second", "first"]
     _, first, _, third, footer = str(ranking).splitlines()
@@ -46,7 +47,7 @@ def test_ranks_by_the_chosen_score_and_marks_ties():
 
 
 def test_refuses_to_mix_what_cannot_be_compared():
-    assert len(compare({"a": evidence(), "b": evidence(SLQ(probes=2))}).names) == 2
+    assert len(compare({"a": evidence(), "b": evidence(SLQ(probes=2))}, by="evidence").names) == 2
     with pytest.raises(SetupError, match="one estimator"):
         compare({"a": evidence(), "b": evidence(KFAC())})
     with pytest.raises(SetupError, match="same data"):

@@ -1,6 +1,6 @@
 """The callback: it decides when work is due, and delegates."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_marglik.assessment import Assessment, assessed
 from lightning_marglik.callback import logs, trainers
 from lightning_marglik.callback.assembly import assembled
 from lightning_marglik.callback.mailbox import Mailbox
@@ -23,13 +24,14 @@ from lightning_marglik.devices import moved
 from lightning_marglik.errors import NonFiniteError, TooLargeError
 from lightning_marglik.estimators import Auto, LogDetEstimator
 from lightning_marglik.evidence import Evidence
+from lightning_marglik.finished import Finished, Initial
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.objective import Objective
 from lightning_marglik.posterior import Posterior
 from lightning_marglik.posterior.fitting import fitted
 from lightning_marglik.posterior.inputs import Forward
 from lightning_marglik.priors import Patterns
-from lightning_marglik.trained import Initial, Trained, at_tuned_values
+from lightning_marglik.trained import Trained, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.relevance import by_layer
@@ -203,6 +205,21 @@ class MarginalLikelihoodTuner(Callback):
         return self._parts.penalty.value() if self._parts else torch.zeros(())
 
     @torch.inference_mode(False)
+    def assess(
+        self, model: nn.Module, loader: Iterable[Any], *, initial: Initial | None = None
+    ) -> Assessment:
+        """What a validation set would say: the error to expect, a temperature, the wrong labels.
+
+        Args:
+            model: The module that was tuned, with the weights to judge.
+            loader: The training data, best without random augmentation. Each example is read
+                once. Beyond 10,000 a sample is taken.
+            initial: As for :meth:`evidence`.
+        """
+        with self._finished(model) as (run, tick):
+            return assessed(run, loader, initial, tick)
+
+    @torch.inference_mode(False)
     def evidence(
         self,
         model: nn.Module,
@@ -222,7 +239,8 @@ class MarginalLikelihoodTuner(Callback):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
             cross_validate: Whether to find ``Evidence.cross_validated``, by which ``compare``
                 ranks. By default wherever it can be done.
-            initial: For that, a pretrained module or its ``state_dict`` as it was before the fit.
+            initial: For that, a pretrained module or its ``state_dict`` as it was before the fit,
+                if the tuner asks for it.
         """
         with self._trained(model, loader, subset) as task:
             evidence = task.evidence(estimator)
@@ -411,10 +429,16 @@ class MarginalLikelihoodTuner(Callback):
     def _trained(
         self, model: nn.Module, loader: Iterable[Any], subset: Patterns | None
     ) -> Iterator[Trained]:
-        """The model at the tuned values, on the device that trained."""
+        """The model at the tuned values, with all its data."""
+        with self._finished(model) as (run, tick):
+            yield at_tuned_values(run, loader, subset, tick)
+
+    @contextmanager
+    def _finished(self, model: nn.Module) -> Iterator[tuple[Finished, Callable[[], object]]]:
+        """The run, on the device that trained, and what advances a progress bar."""
         saved = self.state_dict()
         with moved(model, self._device), logs.progress(getattr(model, "_trainer", None)) as tick:
-            yield at_tuned_values(model, loader, self.settings, saved, subset, tick)
+            yield Finished.tuned(model, self.settings, saved), tick
 
     def _start(self, trainer: Any) -> None:
         """Make the parts, as soon as the first step has shown what they need."""

@@ -1,7 +1,6 @@
 """``J Jᵀ``: how a step that follows one output's gradient moves all the others."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -26,15 +25,15 @@ def by_products(curvature: Curvature, memory: float) -> Kernel:
     return lambda slopes: jacobian.push(jacobian.pull(slopes.to(jacobian.like))).to(slopes)
 
 
-def by_matrix(draws: Iterable[tuple[Curvature, int]]) -> Kernel:
-    """One matrix over the examples for all of their outputs, at one pass for each draw and seed.
-
-    It is the kernel of a random mixture of the outputs, which in a wide network is that of each.
-    """
-    grams = [_gram(curvature, seed) for curvature, seed in draws]
-    centred = (g - g.mean(0) - g.mean(1, keepdim=True) + g.mean() for g in grams)
-    total = reduce(torch.add, ((g / g.diagonal().mean()).nan_to_num(0, 0, 0) for g in centred))
-    matrix = total / len(grams) + _INTERCEPT
+def by_matrix(grams: Iterable[Tensor]) -> Kernel:
+    """One matrix over the examples for all of their outputs: the mean of :func:`gram`'s draws."""
+    matrix, count = torch.zeros(()), 0
+    for each in grams:  # In place, since one may take 400 MB.
+        each -= each.mean(0)
+        each -= each.mean(1, keepdim=True)
+        matrix = each.div_(each.diagonal().mean()).nan_to_num_(0, 0, 0).add_(matrix)
+        count += 1
+    matrix.div_(count).add_(_INTERCEPT)
 
     def times(slopes: Tensor) -> Tensor:
         table = slopes.view(len(slopes), len(matrix), -1).transpose(0, 1)
@@ -44,8 +43,12 @@ def by_matrix(draws: Iterable[tuple[Curvature, int]]) -> Kernel:
     return times
 
 
-def _gram(curvature: Curvature, seed: int) -> Tensor:
-    """A dense layer's gradients stay factored. The others are folded into a few thousand sums."""
+def gram(curvature: Curvature, seed: int) -> Tensor:
+    """The kernel of a random mixture of the outputs, which in a wide network is that of each.
+
+    It takes one pass. A dense layer's gradients stay factored, and the others are folded into a few
+    thousand sums.
+    """
     weights = curvature.weights
     signs = {
         name: normal_like((weight.numel(),), weight, seed + index).sign()
@@ -68,11 +71,11 @@ def _gram(curvature: Curvature, seed: int) -> Tensor:
         others = {name: each for name, each in signs.items() if name not in factors}
         sketches.append(_sketch(column, others, batch.sites))
     rows = torch.cat(sketches)
-    gram = rows @ rows.T
+    total = rows @ rows.T
     for pairs in factors.values():
         inputs, deltas = map(torch.cat, zip(*pairs, strict=True))
-        gram += (inputs @ inputs.T) * (deltas @ deltas.T)
-    return gram
+        total.addcmul_(inputs @ inputs.T, deltas @ deltas.T)
+    return total
 
 
 def _sketch(column: Column, signs: Mapping[str, Tensor], used: Iterable[str]) -> Tensor:

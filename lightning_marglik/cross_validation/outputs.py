@@ -31,6 +31,8 @@ class TrainingOutputs:
         constant: Outputs that know nothing of the inputs: their means, or logits of zero.
         is_table: Whether they are one vector for each example, of ``own.numel() / rows`` numbers.
         rows: How many rows the terms have.
+        terms: Those, with alike batches joined.
+        spread: The standard deviation of the targets that are no labels, if there are any.
     """
 
     def __init__(self, curvature: Curvature) -> None:
@@ -65,9 +67,17 @@ class TrainingOutputs:
         self._free = torch.cat([each.flatten() for each in map(is_free, outputs, errors)])
         self.constant = torch.cat([*map(_constant, outputs, errors)])
         self.rows = sum(map(len, outputs))
+        self.terms = [term for term, _ in self._terms]
+        pairs = zip(self.terms, errors, strict=True)
+        values = [term.target.flatten().float() for term, each in pairs if each is None]
+        self.spread = torch.cat(values).nan_to_num().std().item() if values else None
         forms = {(place, term.output.shape[1:]) for place, term in found}
         is_vector = outputs[0][0].squeeze().ndim <= 1
         self.is_table = rows_are_examples and len(forms) == 1 and is_vector
+
+    def table(self, outputs: Tensor) -> Tensor:
+        """With a row for each example. A masked logit is as the network's, but finite."""
+        return outputs.where(self._free, self.own.clamp(min=-1e4)).view(self.rows, -1)
 
     def left_out(self, seed: int) -> Tensor:
         """A random split, as a mask for each fold. If rows are not examples, it is by batches."""

@@ -7,13 +7,15 @@ network's own gap. That asks nothing of the optimizer, the decay, or how far tra
 
 import math
 import statistics
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_marglik.cross_validation.forgetting import Origin, forget
-from lightning_marglik.cross_validation.kernels import Kernel, by_matrix, by_products
+from lightning_marglik.cross_validation.kernels import Kernel, by_matrix, by_products, gram
 from lightning_marglik.cross_validation.outputs import FOLDS, TrainingOutputs
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
@@ -21,12 +23,66 @@ from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError, numerical_failures
 from lightning_marglik.objective import Objective
 
+MOST_ROWS = 10_000
+SHRINKAGE = (FOLDS - 1) / FOLDS
+"""A gap shrinks as one over the number of examples, and the copy lacks a fold of them."""
+
 _REPEATS = 3
 _DRAWS = 2  # Of the weights, in one repeat's matrix.
-_MOST_ROWS = 4096
+_PATIENCE = 2
+_SCALES = 1.0, 0.4  # Of left-out outputs, which may be right and yet too confident.
 _MOST_STEPS = 150
 _HALVINGS = 8
 _BYTES_PER_OUTPUT = 160
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A network's linearised copy, at weights that have not seen the labels.
+
+    Attributes:
+        outputs: The trained network's.
+        survey: Of the trained network.
+        drawn: From a seed, the curvature at fresh weights.
+        seed: The first one.
+        memory: The most bytes to hold.
+    """
+
+    outputs: TrainingOutputs
+    survey: Survey
+    drawn: Callable[[int], Curvature]
+    seed: int
+    memory: int
+
+    def fitted(self, repeat: int, draws: int, *, is_searched: bool = False) -> "Refit":
+        """On one random split, with a kernel from so many ``draws`` of the weights."""
+        left_out = self.outputs.left_out(self.seed + repeat)
+        seeds = [self.seed + 1009 * (repeat * draws + draw) for draw in range(draws)]
+        with numerical_failures():  # Outputs may leave the likelihood's domain.
+            if self.outputs.is_table and self.outputs.rows <= MOST_ROWS:
+                kernel = by_matrix(gram(self.drawn(seed), seed) for seed in seeds)
+            else:
+                kernel, left_out = by_products(self.drawn(seeds[0]), self.memory / 2), left_out[:1]
+            return refit(self.outputs, kernel, left_out, is_searched)
+
+
+@contextmanager
+def stand_in(
+    objective: Objective, names: Collection[str], origin: Origin, sample: Sample, memory: int
+) -> Iterator[StandIn]:
+    """For the weights with these ``names``, which began at ``origin``."""
+    if sample.ranks.size > 1:
+        raise SetupError("Cross-validation needs all the data on each rank, and not a shard.")
+    with guarded(objective, names, sample.ranks) as weights:
+        shuffled = origin.to_shuffle(weights)
+        trained = Curvature(objective, weights, sample)
+        _require_room(trained, memory)
+
+        def drawn(seed: int) -> Curvature:
+            forget(objective, weights, origin, shuffled, sample, seed)
+            return Curvature(objective, weights, sample)
+
+        yield StandIn(TrainingOutputs(trained), trained.survey(), drawn, sample.seed, memory)
 
 
 def cross_validated(
@@ -35,8 +91,8 @@ def cross_validated(
     origin: Origin,
     sample: Sample,
     memory: int,
-) -> tuple[float, float]:
-    """The log likelihood of as many new examples as the data has, and its standard error.
+) -> tuple[float, float, float | None]:
+    """The log likelihood of as many new examples, its standard error, and the targets' spread.
 
     Args:
         objective: With the trained model.
@@ -45,37 +101,15 @@ def cross_validated(
         sample: All the data.
         memory: The most bytes to hold.
     """
-    if sample.ranks.size > 1:
-        raise SetupError("Cross-validation needs all the data on each rank, and not a shard.")
-    with guarded(objective, names, sample.ranks) as weights:
-        shuffled = origin.to_shuffle(weights)
-        trained = Curvature(objective, weights, sample)
-        _require_room(trained, memory)
-        outputs, survey = TrainingOutputs(trained), trained.survey()
-        _require_all(survey)
-
-        def draws(repeat: int) -> Iterator[tuple[Curvature, int]]:
-            for draw in range(repeat * _DRAWS, (repeat + 1) * _DRAWS):
-                seed = sample.seed + 1009 * draw
-                forget(objective, weights, origin, shuffled, sample, seed)
-                yield Curvature(objective, weights, sample), seed
-
-        found = []
-        for repeat in range(_REPEATS):
-            left_out = outputs.left_out(sample.seed + repeat)
-            with numerical_failures():  # Outputs may leave the likelihood's domain.
-                if outputs.is_table and outputs.rows <= _MOST_ROWS:
-                    kernel = by_matrix(draws(repeat))
-                else:
-                    kernel = by_products(next(draws(repeat))[0], memory / 2)
-                    left_out = left_out[:1]
-                found.append(_gap(outputs, kernel, left_out))
-        gaps, shortfalls = zip(*found, strict=True)
+    with stand_in(objective, names, origin, sample, memory) as copy:
+        _require_all(copy.survey)
+        refits = [copy.fitted(repeat, _DRAWS) for repeat in range(_REPEATS)]
+    gaps, shortfalls = [x.gap for x in refits], [x.shortfall for x in refits]
     if not math.isfinite(sum(gaps)):
         raise NonFiniteError("The cross-validated log likelihood is not finite.")
     # What the copy could not fit, the network may have understood or memorised.
     stderr = math.hypot(statistics.stdev(gaps) / _REPEATS**0.5, statistics.fmean(shortfalls) / 2)
-    return survey.log_likelihood - statistics.fmean(gaps), stderr
+    return copy.survey.log_likelihood - statistics.fmean(gaps), stderr, copy.outputs.spread
 
 
 def _require_room(curvature: Curvature, memory: int) -> None:
@@ -98,25 +132,61 @@ def _require_all(survey: Survey) -> None:
         )
 
 
-def _gap(outputs: TrainingOutputs, kernel: Kernel, left_out: Tensor) -> tuple[float, float]:
-    """How much worse the copy fits new examples than its own, and its own than the network."""
-    goal = outputs.fit(outputs.own.expand(left_out.shape), left_out)[0]
-    refitted = _refitted(outputs, kernel, ~left_out, goal)
-    outside, inside = (
-        (goal - outputs.fit(refitted, counted)[0]) / counted.float().sum(0).mean().item()
-        for counted in (left_out, ~left_out)
+@dataclass(frozen=True)
+class Refit:
+    """The copy, fitted without each fold. Its outputs are in the order of ``TrainingOutputs``.
+
+    Attributes:
+        gap: How much worse it fits new examples than its own, in nats for the whole data set.
+        shortfall: How much worse it fits its own examples than the network does.
+        outside: Its outputs for each example when that was left out.
+        inside: The mean of those when it was not.
+        best: As ``outside``, but where the fit of the left-out examples was best.
+    """
+
+    gap: float
+    shortfall: float
+    outside: Tensor
+    inside: Tensor
+    best: Tensor
+
+
+def refit(outputs: TrainingOutputs, kernel: Kernel, left_out: Tensor, is_searched: bool) -> Refit:
+    """Fit until the copy is as close as the network, or if ``is_searched`` until it overfits."""
+    kept, goal = ~left_out, outputs.fit(outputs.own.expand(left_out.shape), left_out)[0]
+    matched, best, most, worse = None, outputs.constant, -math.inf, 0
+    previous = None
+    for point, value in _path(outputs, kernel, kept):
+        if matched is None and value >= goal:
+            matched = point if previous is None else _crossing(outputs, kept, goal, previous, point)
+        if is_searched and worse < _PATIENCE:
+            outside = (point * left_out).sum(0, keepdim=True)
+            scaled = (outputs.constant.lerp(outside, scale) for scale in _SCALES)
+            score, worse = max(outputs.fit(x, left_out.any(0))[0] for x in scaled), worse + 1
+            if score > most:
+                best, most, worse = outside[0], score, 0
+        if matched is not None and not (is_searched and worse < _PATIENCE):
+            break
+        previous = point
+    matched = point if matched is None else matched
+    without, within = (
+        (goal - outputs.fit(matched, counted)[0]) / counted.float().sum(0).mean().item()
+        for counted in (left_out, kept)
     )
-    # A gap shrinks as one over the number of examples, and the copy lacks a fold of them.
-    return (outside - inside) * (FOLDS - 1) / FOLDS, max(0.0, inside)
+    means = (
+        (matched * counted).sum(0) / counted.sum(0).clamp(min=1) for counted in (left_out, kept)
+    )
+    return Refit((without - within) * SHRINKAGE, max(0.0, within), next(means), next(means), best)
 
 
-def _refitted(outputs: TrainingOutputs, kernel: Kernel, kept: Tensor, goal: float) -> Tensor:
-    """Conjugate gradients in the weights (Polak and Ribière), seen through the outputs."""
+def _path(outputs: TrainingOutputs, kernel: Kernel, kept: Tensor) -> Iterator[tuple[Tensor, float]]:
+    """Conjugate gradients in the weights (Polak and Ribière): the outputs, and their fit."""
     point = outputs.constant.expand(kept.shape)
     value, slopes = outputs.fit(point, kept)
+    yield point, value
     direction = previous = torch.zeros_like(slopes)
     size = slopes.new_ones(1)
-    for _ in range(_MOST_STEPS if value < goal else 0):
+    for _ in range(_MOST_STEPS):
         ascent = kernel(slopes)
         memory = (_dot(ascent, slopes - previous) / size).nan_to_num(0, 0, 0).clamp(min=0)
         direction, previous, size = ascent + memory * direction, slopes, _dot(ascent, slopes)
@@ -128,11 +198,9 @@ def _refitted(outputs: TrainingOutputs, kernel: Kernel, kept: Tensor, goal: floa
                 break
             step = step / 2
         else:
-            break
-        if reached >= goal:
-            return _crossing(outputs, kept, goal, point, point + step)
+            return
         point, value = point + step, reached
-    return point
+        yield point, value
 
 
 def _crossing(

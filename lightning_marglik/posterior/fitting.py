@@ -27,7 +27,7 @@ def fitted(
 ) -> Posterior:
     """By default exact while that is small, and K-FAC beyond."""
     objective, ranks = trained.laplace.objective, trained.sample.ranks
-    with guarded(objective, trained.moved, ranks) as weights:
+    with guarded(objective, trained.run.moved, ranks) as weights:
         match = matched(objective, weights, trained.sample.batches[0], trained.first_batch, forward)
     target = match.described
     with trained.open() as (curvature, prior):

@@ -29,7 +29,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         last = next(((x["epoch"], x["step"] - 1) for x in state["history"][::-1]), None)
         state = state | {
             "format": 3,
-            "run": state["run"] | {"loss_unit": None},
+            "run": state["run"] | {"loss_unit": None, "initial": {}},
             "watched": {"modes": {}, "last": last, "is_time_major": False},
         }
     return state

@@ -11,6 +11,7 @@ _MOST_NAMES = 3
 _LAST_UPDATES = 3
 _MOST_DRIFT = 1.5
 _FAR_LESS = 0.6
+_NEXT = "For the error to expect on new data, call `tuner.assess(model, loader)`."
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +36,7 @@ class Report:
         title = f"MarginalLikelihoodTuner made {count}" + (
             f" and {state}." if self.updates else "."
         )
-        return "\n  ".join([title, *self.changes, *self.cautions])
+        return "\n  ".join([title, *self.changes, *self.cautions, *[_NEXT] * bool(self.updates)])
 
 
 def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Report:

@@ -1,7 +1,7 @@
 """The state in which a fit begins."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from lightning_marglik.term import Term
 from lightning_marglik.tuning.optimizers import coupled_decay
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import Dose, Inputs, LossScale, State
+
+_MOST_INITIAL = 2**28
 
 
 def first_state(
@@ -55,6 +57,7 @@ def first_state(
     prior = prior.with_ratios({name: torch.ones(each.shape) for name, each in shapes.items()})
     layers = [] if settings.is_fixed else laplace.scale_free_layers(first)
     anchors = [{n: weights[n].float().square().sum().item() for n in layer} for layer in layers]
+    pretrained = [name for name in objective.floating if looks_trained(objective.parameters[name])]
     return State(
         prior=prior,
         values={name: h.value.clone() for name, h in objective.hyperparameters.items()},
@@ -65,9 +68,26 @@ def first_state(
         n_observations=survey.n_observations,
         loss=LossScale(called=[], is_read=bool(objective.reader)),
         offsets=offsets,
-        pretrained=[n for n in objective.floating if looks_trained(objective.parameters[n])],
+        pretrained=pretrained,
+        initial=_initial(objective.parameters, pretrained, prior.mean),
         inputs=Inputs([name for name, each in shapes.items() if each.is_hidden]),
     )
+
+
+def _initial(
+    weights: Mapping[str, torch.Tensor], pretrained: list[str], mean: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Copies of the trainable weights, if most of the network is pretrained and they are few."""
+    trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    known, total, size = (
+        sum(weights[name].numel() for name in names) for names in (pretrained, weights, trainable)
+    )
+    if 2 * known <= total or size > _MOST_INITIAL:
+        return {}
+    return {  # A checkpoint holds a tensor once, however often it occurs.
+        name: mean[name] if name in mean else weight.detach().to("cpu", copy=True)
+        for name, weight in trainable.items()
+    }
 
 
 def _first_precision(term: Term, depth: int) -> float:
@@ -131,6 +151,7 @@ def carried_over(
         anchors=[merged(anchors, layer) for layer in new.anchors],
         offsets=new.offsets,
         pretrained=[name for name in old.pretrained or () if name in kept],
+        initial=merged(old.initial, new.initial),
         estimator_memory={},
         hyper_optimizer={},
         inputs=new.inputs,

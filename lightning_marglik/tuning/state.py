@@ -15,6 +15,7 @@ from lightning_marglik.priors import Prior
 _SAVED_AS = {name: name for name in ("covered", "anchors", "offsets", "n_data", "n_observations")}
 _SAVED_AS |= {
     "pretrained": "pretrained",
+    "initial": "initial",
     "estimator_memory": "calibration",
     "hyper_optimizer": "updater",
 }
@@ -91,6 +92,7 @@ class State:
         n_observations: The labels, tokens or numbers in it.
         loss: The training loss's scale.
         pretrained: The matrices that were not random at the start, or ``None`` if that is unknown.
+        initial: A pretrained network's trainable weights at the start, for cross-validation.
         estimator_memory: What the estimator left for the next update.
         hyper_optimizer: Its state, and its scheduler's.
         offsets: Output biases that stay out of the prior, as they hold the targets' large mean.
@@ -108,6 +110,7 @@ class State:
     loss: LossScale
     offsets: list[str]
     pretrained: list[str] | None = None
+    initial: dict[str, torch.Tensor] = field(default_factory=dict)
     estimator_memory: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)
     inputs: Inputs = field(default_factory=Inputs)

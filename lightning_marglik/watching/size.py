@@ -160,7 +160,7 @@ def _size(loader: DataLoader[Any], ranks: int, most_batches: float) -> int | str
         return (
             "without a DistributedSampler, the ranks may hold the same examples or different ones"
         )
-    sampler = _users_sampler(loader.batch_sampler.sampler)
+    sampler = users_sampler(loader.batch_sampler.sampler)
     in_order = isinstance(sampler, SequentialSampler | list | range) or not getattr(
         sampler, "shuffle", True
     )
@@ -170,7 +170,7 @@ def _size(loader: DataLoader[Any], ranks: int, most_batches: float) -> int | str
     return size
 
 
-def _users_sampler(sampler: Any) -> Any:
+def users_sampler(sampler: Any) -> Any:
     """The user's sampler, from inside the wrapper that Lightning distributes it with."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
 

@@ -1,0 +1,179 @@
+"""What `assess` says of drawn recipes, beside the test set, a held-out fifth and cleanlab."""
+
+import math
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks import drawn, models, recipes, runs
+from lightning_marglik import Assessment, MarginalLikelihoodTuner, assess
+
+_TEMPERATURES = (2 ** torch.linspace(-4, 4, 161)).tolist()
+_PRETRAINED = [name for name, recipe in recipes.SUITE.items() if recipe.is_pretrained]
+
+
+class _BestEpoch(L.Callback):
+    """Keeps the weights with the least loss on held-out data."""
+
+    def __init__(self, held: TensorDataset) -> None:
+        self.held, self.least, self.weights = held, math.inf, {}
+
+    def on_train_epoch_end(self, trainer: L.Trainer, module: Any) -> None:
+        x, y = self.held.tensors
+        if (loss := _loss(module.recipe, models.outputs(module, x), y)) < self.least:
+            self.least, self.weights = loss, {n: w.clone() for n, w in module.state_dict().items()}
+        module.train()
+
+
+def _loss(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, temperature: float = 1.0) -> float:
+    losses = {"categorical": F.cross_entropy, "bernoulli": F.binary_cross_entropy_with_logits}
+    return losses.get(recipe.likelihood, F.mse_loss)(outputs / temperature, y).item()
+
+
+def _error(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, wrong: float = 0.0) -> float:
+    """On labels of which that share is changed at random, on average."""
+    if recipe.likelihood == "gaussian":
+        return _loss(recipe, outputs, y) ** 0.5
+    predicted = outputs > 0 if recipe.likelihood == "bernoulli" else outputs.argmax(1)
+    error = (predicted != y).float().mean().item()
+    return 1 - (1 - wrong) * (1 - error) - wrong * error / (drawn.CLASSES - 1)
+
+
+def _trained(case: drawn.Drawn, seed: int, data: TensorDataset, *callbacks: Any) -> recipes.Module:
+    torch.manual_seed(seed)
+    module = recipes.Module(case.recipe, case.decay)
+    models.fit(module, data, case.recipe.epochs, *callbacks, batch_size=case.recipe.batch_size)
+    return module
+
+
+def _precision(quality: Any, wrong: int) -> float:
+    """Average precision, if the first ``wrong`` labels are the wrong ones."""
+    from sklearn.metrics import average_precision_score
+
+    return float(average_precision_score(torch.arange(len(quality)) < wrong, -quality))
+
+
+def _folds(data: TensorDataset, seed: int) -> list[tuple[TensorDataset, Tensor]]:
+    fold = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)) % 5
+    return [(TensorDataset(*data[fold != k]), fold == k) for k in range(5)]
+
+
+def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[str, Any]:
+    recipe, (train, test) = case.recipe, case.recipe.load(seed, data_dir)
+    tuners, start = [MarginalLikelihoodTuner()] * is_tuned, time.process_time()
+    module = _trained(case, seed, train, *tuners)
+    middle, loader = time.process_time(), DataLoader(train, recipe.batch_size, shuffle=True)
+    check: Assessment = (tuners[0].assess if tuners else assess)(module, loader)
+    seconds = time.process_time() - middle
+    outputs, y = models.outputs(module, test.tensors[0]), test.tensors[1]
+    found = {"expected": check.error, "stderr": check.error_stderr, "doubts": check.doubts}
+    found |= {"error": _error(recipe, outputs, y, case.wrong), "assessing": seconds}
+    found |= {"epochs": seconds / (middle - start) * recipe.epochs, "share": check.wrong_share}
+    if check.temperature:
+        loss = partial(_loss, recipe, outputs, y)
+        found |= {
+            "own": loss(),
+            "nll": loss(check.temperature),
+            "best": min(map(loss, _TEMPERATURES)),
+        }
+    if case.wrong:
+        quality = check.out_of_sample.gather(1, train.tensors[1][:, None])[:, 0]
+        found["precision"] = _precision(quality, round(case.wrong * len(train)))
+    return found
+
+
+def held_out(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
+    """One plain run on 80%, with its best epoch and a temperature from the rest."""
+    recipe, (train, test) = case.recipe, case.recipe.load(seed, data_dir)
+    rest, is_held = _folds(train, seed)[0]
+    module = _trained(case, seed, rest, best := _BestEpoch(TensorDataset(*train[is_held])))
+    module.load_state_dict(best.weights)
+    held, new = ((models.outputs(module, x), y) for x, y in (best.held.tensors, test.tensors))
+    found = {"expected": _error(recipe, *held), "error": _error(recipe, *new, case.wrong)}
+    if recipe.likelihood != "gaussian":
+        found["nll"] = _loss(recipe, *new, min(_TEMPERATURES, key=partial(_loss, recipe, *held)))
+    return found
+
+
+def by_cleanlab(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
+    from cleanlab.rank import get_label_quality_scores
+
+    train = case.recipe.load(seed, data_dir).train
+    (x, y), probabilities = train.tensors, torch.zeros(len(train), drawn.CLASSES)
+    start = time.process_time()
+    for rest, is_held in _folds(train, seed):
+        probabilities[is_held] = models.outputs(_trained(case, seed, rest), x[is_held]).softmax(1)
+    quality = get_label_quality_scores(y.numpy(), probabilities.numpy())
+    cost = time.process_time() - start
+    return {"precision": _precision(quality, round(case.wrong * len(y))), "retraining": cost}
+
+
+def _miss(found: dict[str, Any], is_relative: bool) -> float:
+    return 100 * abs(found["expected"] - found["error"]) / (found["error"] if is_relative else 1)
+
+
+def _row(name: str, results: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[object]:
+    own, rivals = zip(*results, strict=True)
+    misses = ([_miss(x, name == "regression") for x in each] for each in (own, rivals))
+    covered = statistics.fmean(abs(x["expected"] - x["error"]) < 2 * x["stderr"] for x in own)
+    cells = [*(f"{statistics.fmean(x):.1f} ({max(x):.1f})" for x in misses), f"{covered:.0%}"]
+    if "nll" in own[0]:
+        for losses in [x["own"] for x in own], [x["nll"] for x in own], [x["nll"] for x in rivals]:
+            ratios = (loss / x["best"] for loss, x in zip(losses, own, strict=True))
+            cells.append(f"{statistics.geometric_mean(ratios):.3f}")
+        cells.append(f"{max(x['nll'] / x['own'] for x in own):.3f}")
+    costs = [x["epochs"] for x in own]
+    cost = f"{statistics.median(costs):.1f} ({max(costs):.0f})"
+    return [name, len(own), *cells, *[""] * (7 - len(cells)), cost]
+
+
+def main() -> None:
+    parser = runs.parser(__doc__)
+    parser.add_argument("--pretrained", nargs="*", default=[], choices=_PRETRAINED)
+    parser.set_defaults(seeds=range(1000, 1060))
+    args = parser.parse_args()
+    cases = [(seed, seed, drawn.draw(seed)) for seed in args.seeds]
+    for name in args.pretrained:
+        cases.append((name, 1, drawn.Drawn(name, recipes.SUITE[name], recipes.SUITE[name].decay)))
+    groups: dict[str, list[Any]] = {}
+    searches = []
+    for key, seed, case in cases:
+        own, rival, *cleanlab = (
+            runs.remembered(args.results_dir, (name, key), partial(run, case, seed, args.data_dir))
+            for name, run in (
+                ("assessed", partial(ours, is_tuned=bool(seed % 2))),
+                ("held-out", held_out),
+                *[("cleanlab", by_cleanlab)] * bool(case.wrong),
+            )
+        )
+        names = [case.group, *["all classifiers"] * ("nll" in own)]
+        names += ["augmented in the loader"] * case.recipe.crops_and_flips
+        for name in names if key == seed else [key]:
+            groups.setdefault(name, []).append((own, rival))
+        searches += [(own, each, case.wrong) for each in cleanlab]
+    header = ["", "Recipes", "Miss (worst)", "Held out", "Covered", "NLL: own", "Calibrated"]
+    header += ["Held out", "Worst over own", "Epochs (worst)"]
+    runs.print_table(header, (_row(name, groups[name]) for name in sorted(groups)))
+    if searches:
+        own, rivals = ([each[k]["precision"] for each in searches] for k in (0, 1))
+        speed = statistics.median(b["retraining"] / a["assessing"] for a, b, _ in searches)
+        print(
+            f"\nAverage precision on {len(own)} recipes: {statistics.fmean(own):.3f}, and "
+            f"cleanlab's {statistics.fmean(rivals):.3f}, at {speed:.0f} times the cost. The worst "
+            f"difference is {min(a - b for a, b in zip(own, rivals, strict=True)):+.3f}. The share "
+            f"is too high in {sum(a['share'] > wrong for a, _, wrong in searches)}."
+        )
+    clean = [own["share"] for own, _ in groups.get("clean labels", [])]
+    print(f"On clean labels the shares above 3% are {[x for x in clean if x > 0.03]}.")
+
+
+if __name__ == "__main__":
+    main()
