@@ -11,6 +11,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import drawn, models, recipes, runs
@@ -61,6 +62,12 @@ def _precision(quality: Any, wrong: int) -> float:
     return float(average_precision_score(torch.arange(len(quality)) < wrong, -quality))
 
 
+def _intervals(predicted: Any, y: Tensor) -> list[float]:
+    """The NLL, and how many targets the 90% intervals cover."""
+    covered = (predicted.cdf(y) - 0.5).abs() < 0.45
+    return [-predicted.log_prob(y).mean().item(), covered.float().mean().item()]
+
+
 def _folds(data: TensorDataset, seed: int) -> list[tuple[TensorDataset, Tensor]]:
     fold = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)) % 5
     return [(TensorDataset(*data[fold != k]), fold == k) for k in range(5)]
@@ -84,6 +91,10 @@ def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[s
             "nll": loss(check.temperature),
             "best": min(map(loss, _TEMPERATURES)),
         }
+    elif tuners:
+        for key in "calibrated", "uncalibrated":
+            posterior = tuners[0].posterior(module, loader, calibrate=key == "calibrated")
+            found[key] = _intervals(posterior.predict(test.tensors[0]), y)
     if case.wrong:
         quality = check.out_of_sample.gather(1, train.tensors[1][:, None])[:, 0]
         found["precision"] = _precision(quality, round(case.wrong * len(train)))
@@ -98,7 +109,9 @@ def held_out(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
     module.load_state_dict(best.weights)
     held, new = ((models.outputs(module, x), y) for x, y in (best.held.tensors, test.tensors))
     found = {"expected": _error(recipe, *held), "error": _error(recipe, *new, case.wrong)}
-    if recipe.likelihood != "gaussian":
+    if recipe.likelihood == "gaussian":
+        found["calibrated"] = _intervals(Normal(new[0], found["expected"]), new[1])
+    else:
         found["nll"] = _loss(recipe, *new, min(_TEMPERATURES, key=partial(_loss, recipe, *held)))
     return found
 
@@ -149,7 +162,7 @@ def main() -> None:
         own, rival, *cleanlab = (
             runs.remembered(args.results_dir, (name, key), partial(run, case, seed, args.data_dir))
             for name, run in (
-                ("assessed", partial(ours, is_tuned=bool(seed % 2))),
+                ("assessed", partial(ours, is_tuned=bool(seed % 2) or case.group == "regression")),
                 ("held-out", held_out),
                 *[("cleanlab", by_cleanlab)] * bool(case.wrong),
             )
@@ -171,6 +184,12 @@ def main() -> None:
             f"difference is {min(a - b for a, b in zip(own, rivals, strict=True)):+.3f}. The share "
             f"is too high in {sum(a['share'] > wrong for a, _, wrong in searches)}."
         )
+    for side, key in ((0, "uncalibrated"), (0, "calibrated"), (1, "calibrated")):
+        if found := [pair[side][key] for pair in groups.get("regression", [])]:
+            nll, covered = map(statistics.fmean, zip(*found, strict=True))
+            print(
+                f"{'Held out' if side else key}: NLL {nll:.2f}, 90% intervals cover {covered:.0%}."
+            )
     clean = [own["share"] for own, _ in groups.get("clean labels", [])]
     print(f"On clean labels the shares above 3% are {[x for x in clean if x > 0.03]}.")
 

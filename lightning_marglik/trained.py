@@ -91,7 +91,7 @@ def log_evidence(
         evidence = laplace.measure(curvature, gaussian, estimator or Auto(precise=True)).evidence
     if cross_validate is None and estimator:
         return evidence
-    task = Trained(laplace, gaussian, run, sample, kept[0], _repeats(batches, sample))
+    task = Trained(laplace, gaussian, run, sample, kept[0], batches, _repeats(batches, sample))
     return task.cross_validated(evidence, estimator, cross_validate, initial)
 
 
@@ -105,6 +105,7 @@ class Trained:
         run: That trained it.
         sample: This rank's data.
         first_batch: As the loader gave it.
+        loader: Which that was.
         has_repeats: Whether the batches hold some examples several times, and lack others.
     """
 
@@ -113,6 +114,7 @@ class Trained:
     run: Finished
     sample: Sample
     first_batch: Snapshot
+    loader: Iterable[Any]
     has_repeats: bool
 
     @contextmanager
@@ -182,7 +184,7 @@ def at_tuned_values(
     sample = Sample(batches, ranks, n_data, run.seed, tick=tick)
     laplace = Laplace(objective, subset or "all", state.covered, sample)
     laplace.subset = [name for name in laplace.subset if name in state.covered]
-    return Trained(laplace, state.prior, run, sample, given[0], _repeats(loader, sample))
+    return Trained(laplace, state.prior, run, sample, given[0], loader, _repeats(loader, sample))
 
 
 def _repeats(data: Any, sample: Sample) -> bool:

@@ -19,7 +19,8 @@ from torch.utils.data import (
 from lightning_marglik import assess, compare, log_evidence, plotting
 from lightning_marglik.assessment import scores, table
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import Diagonal
+from lightning_marglik.estimators import KFAC, Diagonal, Exact
+from lightning_marglik.likelihoods import Gaussian
 from tests.modules import Plain, mlp, tuned, tuner, weights
 from tests.test_cross_validation import pretrained
 
@@ -250,6 +251,25 @@ def test_a_pretrained_network_needs_no_initial_after_a_tuned_fit_or_from_its_che
     values = [loaded.evidence(module, data, initial=x).cross_validated for x in (None, initial)]
     assert values[0] == values[1]
     assert "tuner.assess" in str(loaded.report())
+
+
+@pytest.mark.parametrize("estimator", [Exact(), KFAC()], ids=lambda e: e.name)
+def test_a_wide_regressions_intervals_cover_what_they_claim_and_widen_far_away(estimator):
+    x = torch.randn(2100, 6)
+    y = x[:, :1].sin() + 0.3 * torch.randn(2100, 1)
+    net = nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+    module = Plain(net, F.mse_loss, lambda weights: torch.optim.Adam(weights, 0.01))
+    data = DataLoader(TensorDataset(x[:100], y[:100]), 50)
+    held = {"likelihood": Gaussian(0.3), "prior_precision": 0.3, "burn_in": 99}
+    with pytest.warns(UserWarning, match="may not affect"):
+        callback = tuned(module, data, {"max_epochs": 40}, **held)
+    wide, found = (
+        callback.posterior(module, data, estimator=estimator, calibrate=x) for x in (False, True)
+    )
+    predicted = found.predict(x[100:])
+    assert ((predicted.cdf(y[100:]) - 0.5).abs() < 0.45).float().mean() == approx(0.9, abs=0.06)
+    assert wide.predict(x[100:]).stddev.mean() > 2 * predicted.stddev.mean()
+    assert found.predict(10 * x[:50]).stddev.mean() > 4 * predicted.stddev.mean()
 
 
 def test_compare_ranks_assessments(noisy):

@@ -36,7 +36,7 @@ def test_a_linear_model_has_the_closed_form(estimator, examples, float64):
     design, at = F.pad(x, (0, 1), value=1), F.pad(new, (0, 1), value=1)
     covariance = (design.T @ design / 0.25 + torch.tensor([2, 2, 2, 2, 7.0]).diag()).inverse()
 
-    posterior = callback.posterior(module, data, estimator=estimator)
+    posterior = callback.posterior(module, data, estimator=estimator, calibrate=False)
     predictive, joint = posterior.predict(new), posterior.outputs(new, joint=True)
 
     torch.testing.assert_close(joint.covariance_matrix, at @ covariance @ at.T)
@@ -55,7 +55,7 @@ def test_every_network_has_the_dense_variance(name, kind, float64):
     curvature = curvature if kind is Exact else curvature.diag().diag()
     covariance = (curvature + 2 * torch.eye(len(curvature))).inverse()
     posterior, expected = (
-        callback.posterior(module, data, estimator=kind()),
+        callback.posterior(module, data, estimator=kind(), calibrate=False),
         new @ covariance @ new.T,
     )
     torch.testing.assert_close(posterior.predict(x[6:]).variance.flatten(), expected.diag() + 0.25)
@@ -74,7 +74,9 @@ def test_every_network_has_the_dense_variance(name, kind, float64):
 def test_kronecker_variance_is_exact_for_one_layer(layer, x, float64):
     net, x = layer(), x()
     callback, module, data = untrained(net, x, torch.randn_like(net(x)).detach())
-    posteriors = [callback.posterior(module, data, estimator=e) for e in (KFAC(), Exact())]
+    posteriors = [
+        callback.posterior(module, data, estimator=e, calibrate=False) for e in (KFAC(), Exact())
+    ]
     torch.testing.assert_close(*(each.predict(x).variance for each in posteriors))
     for joint in False, True:
         torch.testing.assert_close(
@@ -89,8 +91,8 @@ def test_last_layer_is_a_linear_model_on_the_features(float64):
     features = net[:-1](x).detach()
     on_features, head, feature_data = untrained(net[-1], features, y)
     torch.testing.assert_close(
-        callback.posterior(module, data, subset="last_layer").predict(x).variance,
-        on_features.posterior(head, feature_data).predict(features).variance,
+        callback.posterior(module, data, subset="last_layer", calibrate=False).predict(x).variance,
+        on_features.posterior(head, feature_data, calibrate=False).predict(features).variance,
     )
 
 

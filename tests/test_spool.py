@@ -33,7 +33,8 @@ def test_the_results_are_the_same_and_few_batches_are_alive(monkeypatch):
 
     def results():
         evidence = callback.evidence(module, iter(data), estimator=KFAC(), cross_validate=False)
-        spread = callback.posterior(module, iter(data), estimator=KFAC()).predict(x[:2]).stddev
+        posterior = callback.posterior(module, iter(data), estimator=KFAC(), calibrate=False)
+        spread = posterior.predict(x[:2]).stddev
         return evidence.value, evidence.gradient["noise"].item(), *spread.flatten().tolist()
 
     def count(*_):

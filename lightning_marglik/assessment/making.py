@@ -62,7 +62,14 @@ def assessed(
     run: Finished, loader: Iterable[Any], initial: Initial | None, tick: Callable[[], object]
 ) -> Assessment:
     """Of a finished run. ``tick`` is called after each batch."""
-    table, objective = read_table(run, loader, tick), run.objective
+    return of_table(run, read_table(run, loader, tick), initial, tick)
+
+
+def of_table(
+    run: Finished, table: Table, initial: Initial | None, tick: Callable[[], object]
+) -> Assessment:
+    """The same, for data that have been read."""
+    objective = run.objective
     sample = Sample(table.batches, Ranks(objective.device), None, run.seed, tick=tick)
     with stand_in(objective, run.moved, run.began(initial), sample, Auto().max_memory) as copy:
         table.require_rows(copy.outputs.rows if copy.outputs.is_table else 0)

@@ -43,6 +43,15 @@ class Table:
     is_sampled: bool
     is_augmented: bool = False
 
+    @classmethod
+    def among(cls, batches: Sequence[Snapshot]) -> "Table":
+        """Of batches or tapes in any order, or of some from all over them if they are too many."""
+        sizes = [batch.examples or 0 for batch in batches]
+        every = next((n for n in range(1, len(sizes)) if sum(sizes[::n]) <= MOST_ROWS), len(sizes))
+        if not 0 < (rows := sum(sizes[::every])) <= MOST_ROWS:
+            raise SetupError(f"An assessment needs batches of at most {MOST_ROWS} examples.")
+        return cls(batches[::every], torch.arange(rows), rows, every > 1)
+
     def require_rows(self, rows: int) -> None:
         """Refuse outputs that are not one row for each example."""
         if rows != len(self.indices):

@@ -255,6 +255,7 @@ class MarginalLikelihoodTuner(Callback):
         estimator: LogDetEstimator | None = None,
         subset: Patterns | None = None,
         forward: Forward | None = None,
+        calibrate: bool = True,
     ) -> Posterior:
         """The Laplace posterior at the tuned values, to predict with uncertainty.
 
@@ -266,9 +267,11 @@ class MarginalLikelihoodTuner(Callback):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
             forward: How to predict, as ``forward(model, *inputs)``, if the module's own
                 ``forward`` does not return what the loss takes.
+            calibrate: Whether to narrow a regression's intervals to the error that :meth:`assess`
+                expects.
         """
         with self._trained(model, loader, subset) as task:
-            return fitted(task, estimator, forward)
+            return fitted(task, estimator, forward, calibrate)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":

@@ -39,9 +39,8 @@ def described(term: Term) -> dict[str, Any] | None:
 
 def rescaled(target: dict[str, Any], scale: Tensor) -> dict[str, Any]:
     """The same distribution, for outputs that are ``scale`` times as large."""
-    sizes = {
-        key: target[key] * scale.to(target[key]) for key in ("noise", "scale") if key in target
-    }
+    keys = target.keys() & {"noise", "scale", "error", "typical"}
+    sizes = {key: target[key] * scale.to(target[key]) for key in keys}
     familiar = (
         {"familiar": target["familiar"] * scale.square().mean().item()}
         if "familiar" in target
@@ -88,11 +87,11 @@ def predictive(
     """The targets' distribution, given each output's mean and its :func:`variances`."""
     match target["kind"]:
         case "gaussian":
-            return distributions.Normal(mean, (variance + target["noise"].to(mean) ** 2).sqrt())
+            spread = _narrowed(target, variance + target["noise"].to(mean) ** 2)
+            return distributions.Normal(mean, spread.sqrt())
         case "laplace":
-            return distributions.Laplace(
-                mean, (variance / 2 + target["scale"].to(mean) ** 2).sqrt()
-            )
+            spread = _narrowed(target, variance + 2 * target["scale"].to(mean) ** 2)
+            return distributions.Laplace(mean, (spread / 2).sqrt())
         case "student_t":
             scale = (variance + target["scale"].to(mean) ** 2).sqrt()
             return distributions.StudentT(target["df"].to(mean), mean, scale)
@@ -108,6 +107,17 @@ def predictive(
     # A tuned network is calibrated near its data. Only a variance beyond theirs is news.
     sharpness = (_PROBIT + target["familiar"]) / (_PROBIT + variance)
     return over_labels(target, _finite(mean) * sharpness.clamp(max=1))
+
+
+def _narrowed(target: dict[str, Any], variance: Tensor) -> Tensor:
+    """A typical variance becomes the expected squared error, of which half keeps its shape.
+
+    None grows, since the expected error is too high where there is little noise.
+    """
+    if "error" not in target:
+        return variance
+    error, typical = (target[key].to(variance) ** 2 for key in ("error", "typical"))
+    return variance.minimum(error * (1 + variance / typical) / 2)
 
 
 def is_over_labels(target: dict[str, Any]) -> bool:
