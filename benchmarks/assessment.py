@@ -168,7 +168,8 @@ def main() -> None:
             )
         )
         names = [case.group, *["all classifiers"] * ("nll" in own)]
-        names += ["augmented in the loader"] * case.recipe.crops_and_flips
+        if "nll" in own:
+            names.append("augmented" if case.recipe.crops_and_flips else "not augmented")
         for name in names if key == seed else [key]:
             groups.setdefault(name, []).append((own, rival))
         searches += [(own, each, case.wrong) for each in cleanlab]

@@ -251,6 +251,8 @@ def test_a_pretrained_network_needs_no_initial_after_a_tuned_fit_or_from_its_che
     values = [loaded.evidence(module, data, initial=x).cross_validated for x in (None, initial)]
     assert values[0] == values[1]
     assert "tuner.assess" in str(loaded.report())
+    assert "learns no features" not in str(found)
+    assert "learns no features" in str(assess(whole := pretrained(), data, initial=whole))
 
 
 @pytest.mark.parametrize("estimator", [Exact(), KFAC()], ids=lambda e: e.name)

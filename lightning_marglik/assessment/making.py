@@ -71,14 +71,18 @@ def of_table(
     """The same, for data that have been read."""
     objective = run.objective
     sample = Sample(table.batches, Ranks(objective.device), None, run.seed, tick=tick)
-    with stand_in(objective, run.moved, run.began(initial), sample, Auto().max_memory) as copy:
+    origin = run.began(initial)
+    with stand_in(objective, run.moved, origin, sample, Auto().max_memory) as copy:
         table.require_rows(copy.outputs.rows if copy.outputs.is_table else 0)
         refit = copy.fitted(0, 1, is_searched=True)
     found = copy.outputs.own, refit.outside, refit.inside, refit.best
     outputs = scores.Versions(*(copy.outputs.table(each).float().cpu() for each in found))
     if not all(each.isfinite().all() for each in outputs):
         raise NonFiniteError("The model's outputs, or its stand-in's, are not finite.")
-    terms, doubts = copy.outputs.terms, _doubts(table, refit.shortfall)
+    ranks = [ndim for name in run.moved if (ndim := objective.parameters[name].ndim) > 1]
+    is_fine_tuned = bool(origin.weights) and len(ranks) > 2
+    doubts = _doubts(table, refit.shortfall, is_fine_tuned or max(ranks, default=0) > 2)
+    terms = copy.outputs.terms
     if not isinstance(terms[0].likelihood, OverClasses | Bernoulli):
         return _of_values(table, terms, outputs, doubts)
     return replace(_of_labels(table, terms, outputs, doubts), last_layer=_last_layer(run, sample))
@@ -166,13 +170,15 @@ def _for_each_example(expected: scores.Expected, counted: Tensor) -> scores.Expe
     )
 
 
-def _doubts(table: Table, shortfall: float) -> list[str]:
+def _doubts(table: Table, shortfall: float, learns_features: bool) -> list[str]:
     rows = len(table.indices)
     reasons = {
         f"{rows} examples are too few for more than a rough estimate.": rows < _FEW,
         "the stand-in could not fit the data as the network does, so its figures may be far off.": (
             shortfall > _MOST_SHORTFALL * rows
         ),
+        "this network trains convolutions or pretrained layers, and its stand-in learns no "
+        "features. The error is probably too high, even beyond its bars.": learns_features,
         "the loader or a transfer hook augments at random, so the error is that on augmented "
         "inputs, which can be far higher. Assess without augmentation.": table.is_augmented,
         f"only {rows:,} examples were assessed. The error is that of a network trained on so few, "
