@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lightning_marglik"
 LAYERS = [
     {"callback", "__init__", "plotting"},
-    {"trained", "sharing", "posterior", "selection", "cross_validation"},
+    {"trained", "posterior", "selection", "assessment"},
+    {"finished", "loaders", "cross_validation"},
     {"watching"},
     {"tuning"},
     {"laplace", "residuals", "saliency", "evidence"},

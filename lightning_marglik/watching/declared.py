@@ -104,12 +104,22 @@ def _hooked(objective: Objective, hook: Any) -> ExitStack:
 def _with_guesses(term: Term, batch: Snapshot, tape: Tape) -> Term:
     """The term with the step's own targets and weights, if the network or chance made those."""
 
+    constants = tape.tree.build()
+    calls = (each.inputs for each in tape.operations if isinstance(each.function, str))
+    inputs = {slot for slots in calls if {*slots} <= constants.keys() for slot in slots}
+    # A noisy input is no target, unless nothing else has that shape.
+    others = [x for slot, x in constants.items() if slot not in inputs]
+    shapes = {x.shape for x in others}
+    candidates = others + [
+        constants[slot] for slot in inputs if constants[slot].shape not in shapes
+    ]
+
     def is_given(tensor: Tensor) -> bool:
         given = (x.flatten().double() for x in batch.tree.tensors if x.layout == torch.strided)
         return any(x.equal(tensor.cpu().flatten().double()) for x in given)
 
     def as_in_the_step(own: Tensor) -> Tensor:
-        alike = [x.to(own.device) for x in tape.tree.tensors if x.shape == own.shape]
+        alike = [x.to(own.device) for x in candidates if x.shape == own.shape]
         nearest = min(alike, key=lambda x: (x.float() - own.float()).norm().item(), default=own)
         return own if is_given(own) or is_given(nearest) else nearest.to(own)
 

@@ -22,6 +22,8 @@ from tests.callback.test_reading import DATA, Heads, X, Y, assert_same_history
 from tests.modules import Plain, mlp, tuned, weights
 from tests.networks import Net
 
+pytestmark = pytest.mark.unwrapped  # A module's modes do not depend on how the fit is run.
+
 OUTSIDE = {}
 
 
@@ -197,7 +199,6 @@ def test_noise_and_a_branch_in_one_forward_are_refused_and_the_way_out_works(cha
     assert_as_clean(module(squared, apart, noise=layer), module(squared, noisy))
 
 
-@pytest.mark.unwrapped  # DDP itself refuses a reentrant checkpoint beside unused weights.
 def test_a_network_that_checkpoints_only_in_training_is_run_without():
     def body(net, x):
         x = x.clone().requires_grad_()

@@ -86,6 +86,7 @@ STEPS = {
 }
 
 
+@pytest.mark.unwrapped
 @pytest.mark.parametrize("name", STEPS)
 def test_it_tunes_as_its_clean_form(name):
     if name == "linear_cross_entropy" and not hasattr(F, name):

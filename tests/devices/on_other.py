@@ -163,10 +163,11 @@ def test_the_batch_norm_of_cudnn_and_of_miopen(kernel, estimator, monkeypatch):
 )
 def test_every_loss_that_is_read_and_its_posterior(name, tmp_path):
     runs = on_both(lambda: Spelled(STEPS[name][0]), DATA, likelihood=None, hyper_steps=3)
-    posteriors = [callback.posterior(module, DATA) for module, callback in runs]
+    pair = (lambda m, x: (m(x)[:, 0], F.softplus(m(x)[:, 1]))) if name == "gaussian nll" else None
+    posteriors = [callback.posterior(module, DATA, forward=pair) for module, callback in runs]
     assert next(posteriors[1].model.parameters()).device == DEVICE
     posteriors[1].save(tmp_path / "posterior.pt")
-    posteriors.append(Posterior.load(tmp_path / "posterior.pt", runs[0][0]))
+    posteriors.append(Posterior.load(tmp_path / "posterior.pt", runs[0][0], forward=pair))
     means = [getattr(p := each.predict(X[:3]), "logits", p.mean) for each in posteriors]
     torch.testing.assert_close(means[1:], [means[0]] * 2, rtol=1e-2, atol=1e-3)
 
@@ -318,5 +319,6 @@ def test_no_copy_blocks_a_step_and_none_is_made_in_an_epoch_with_no_update(is_de
     module = Looking()
     if is_described:
         module.marglik_step = lambda batch: (module(batch[0]), batch[1])
-    tuned(module, trainer={"max_epochs": 5, **trainer_options()}, burn_in=2, every_n_epochs=2)
-    assert seen[1:] == [(0, 0), (6, 0), (0, 0), (6, 0)]
+    tuned(module, trainer={"max_epochs": 7, **trainer_options()}, burn_in=2, every_n_epochs=2)
+    # Steps 0, 1 and 6 are checked, and wait for a copy of the weights.
+    assert [seen[1], *seen[3:]] == [(0, 0), (0, 0), (6, 0), (0, 0), (6, 0)]

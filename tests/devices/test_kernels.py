@@ -107,6 +107,7 @@ def test_a_kernel_with_no_deterministic_form_may_run_in_an_update(request):
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="an older torch")
 def test_the_precision_of_products_still_follows_torchs_own_switch(monkeypatch):
+    torch.backends.cuda.matmul.fp32_precision = "none"  # As in a new process.
     with without_tf32():
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
