@@ -19,7 +19,11 @@ from tests.callback.test_reading import DATA, X, Y
 from tests.callback.test_resume import saver
 from tests.modules import Plain, fit, loader, precision, sgd, tuned, tuner, weights
 
-pytestmark = pytest.mark.filterwarnings("error:MarginalLikelihoodTuner skipped")
+# A loss that changes under DDP is in test_distributed.py.
+pytestmark = [
+    pytest.mark.unwrapped,
+    pytest.mark.filterwarnings("error:MarginalLikelihoodTuner skipped"),
+]
 
 
 def ramp(start):
