@@ -55,7 +55,7 @@ def ours(
     models.fit(module, [(x, y)], EPOCHS, tuner, batch_size=None)
     evidence = tuner.evidence(module, [(x, y)], cross_validate=True)
     scores = {"evidence": evidence.value, "cross_validated": evidence.cross_validated}
-    return tuner.posterior(module, [(x, y)]).predict(new), scores
+    return tuner.posterior(module, [(x, y)], calibrate=False).predict(new), scores
 
 
 def peer(net: nn.Module, x: Tensor, y: Tensor, new: Tensor) -> Normal:

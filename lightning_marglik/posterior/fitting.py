@@ -35,6 +35,7 @@ def fitted(
     with guarded(objective, trained.run.moved, ranks) as weights:
         match = matched(objective, weights, trained.sample.batches[0], trained.first_batch, forward)
     target = match.described
+    is_narrowed = calibrate and target["kind"] in _NARROWED and not trained.has_repeats
     with trained.open() as (curvature, prior):
         rows, examples = (curvature.n_rows(kind) for kind in ("ggn", "fisher"))
         side = min(rows, curvature.n_weights)
@@ -43,11 +44,11 @@ def fitted(
         )
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
         blocks, names = covariance(curvature, prior.precision, estimator), list(curvature.weights)
-        if is_over_labels(target) or (is_calibrated := calibrate and target["kind"] in _NARROWED):
+        if is_over_labels(target) or is_narrowed:
             seen = _training_variances(curvature, match.term, target, blocks)
     if is_over_labels(target):
         target["familiar"] = seen.kthvalue(math.ceil(_FAMILIAR_SHARE * len(seen))).values.item()
-    elif is_calibrated and not trained.has_repeats:
+    elif is_narrowed:
         target |= _calibration(trained, target, seen, isinstance(estimator, Exact))
     target = rescaled(target, match.scale) | match.target | {"nested": dict(objective.modes.nested)}
     return Posterior(copy_of(objective.model), names, blocks, target, forward)

@@ -44,11 +44,9 @@ def modes_for(objective: Objective, batch: Snapshot, names: Collection[str], ran
     """The objective's modes, with what a tape or a batch shows. That takes two passes or more."""
     modes, modules = objective.modes, dict(by_path(objective.model))
     run = partial(_results, objective, batch, names)
-    own = [
-        path for path in replace(modes, resting=()).own(objective.model) if path not in modes.noisy
-    ]
-    if not isinstance(batch, Tape):  # A tape knows which of them were resting.
-        own = [path for path in own if path not in modes.resting]
+    # A tape knows which of them were resting.
+    awake = replace(modes, resting=()) if isinstance(batch, Tape) else modes
+    own = [path for path in awake.own(objective.model) if path not in modes.noisy]
 
     def on_any_rank(paths: Collection[str]) -> list[str]:
         return sorted(set().union(*ranks.gather(paths)))
