@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, NAdam, Optimizer, RMSprop
 
 from benchmarks import data, models, pretrained
-from examples.vision import five_convolutions
+from examples.vision import crop_and_flip, five_convolutions
 from lightning_marglik.likelihoods import StudentT
 
 _LOSSES = {
@@ -72,7 +72,7 @@ class Module(L.LightningModule):
         return self.net(x)
 
     def on_after_batch_transfer(self, batch: list[Tensor], _: int) -> list[Tensor]:
-        return [_crop_and_flip(batch[0]), batch[1]] if self.recipe.crops_and_flips else batch
+        return [crop_and_flip(batch[0]), batch[1]] if self.recipe.crops_and_flips else batch
 
     def training_step(self, batch: list[Tensor], _: int) -> Tensor:
         x, y = batch
@@ -95,14 +95,6 @@ class Module(L.LightningModule):
         if not (recipe.optimizer is SGD if recipe.cosine is None else recipe.cosine):
             return optimizer
         return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, recipe.epochs)]
-
-
-def _crop_and_flip(x: Tensor) -> Tensor:
-    side, margin = x.shape[-1], x.shape[-1] // 8
-    windows = F.pad(x, [margin] * 4).unfold(2, side, 1).unfold(3, side, 1)
-    rows, columns = torch.randint(2 * margin + 1, (2, len(x)), device=x.device)
-    crops = windows[torch.arange(len(x), device=x.device), :, rows, columns]
-    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, crops.flip(-1), crops)
 
 
 def _images(name: str, labels: int, wrong: float = 0.0) -> Callable[[int, Path], data.Split]:

@@ -7,6 +7,7 @@ that is five convolutions for 800 steps, on batches of half the size.
 
 import argparse
 import math
+from functools import partial
 from typing import Any
 
 import lightning as L
@@ -68,6 +69,11 @@ def balanced(data: TensorDataset, labels: int, classes: int) -> TensorDataset:
     return TensorDataset(*data[torch.cat([places[: labels // classes] for places in of_class])])
 
 
+def strong_view(distort: v2.Transform, together: int, x: Tensor) -> Tensor:
+    """Distort a batch. Groups of ``together`` images share one draw, which spares a CPU."""
+    return torch.cat([distort(part) for part in vision.crop_and_flip(x).split(together)])
+
+
 def small_cnn(classes: int) -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()),
@@ -82,9 +88,9 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     L.seed_everything(args.seed)
     unlabeled, test, to_input, classes = vision.load(args)
     labeled = balanced(unlabeled, args.labels, classes)
-    shift = vision.flip_and_crop(32 if args.paper else 28)
-    weak = v2.Compose([shift, to_input])
-    strong = v2.Compose([shift, v2.RandAugment(2, 10), to_input, v2.RandomErasing(1.0)])
+    weak = v2.Compose([vision.crop_and_flip, to_input])
+    distort = v2.Compose([v2.RandAugment(2, 10), to_input, v2.RandomErasing(1.0)])
+    strong = partial(strong_view, distort, 1 if args.paper and not args.small else 16)
 
     if not args.paper:
         net, unlabeled = small_cnn(classes), TensorDataset(*unlabeled[:4000])

@@ -48,6 +48,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--noise", type=float, default=0.4, help="the share of wrong labels")
     parser.add_argument("--human", action="store_true", help="CIFAR-10N's worst labels instead")
     parser.add_argument("--q", type=float, default=0.0, help="where it starts")
+    parser.add_argument("--epochs", type=int, help="in place of the recipe's own")
     args = parser.parse_args(argv)
     L.seed_everything(args.seed)
     train, test, to_input, classes = vision.load(args, "human_worst" if args.human else "label")
@@ -61,7 +62,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         net, train, epochs = vision.five_convolutions(classes), TensorDataset(*train[:8000]), 25
     else:
         net, epochs = vision.WideResNet(classes), 200
-        view = v2.Compose([vision.flip_and_crop(32), to_input])
+        view = v2.Compose([vision.crop_and_flip, to_input])
+    epochs = args.epochs or epochs
     kind = PaperClassifier if args.paper else RobustClassifier
     model = kind(net, classes, args.q, not args.literal)
     tuners = [MarginalLikelihoodTuner(subset=args.subset)]

@@ -79,27 +79,31 @@ def load(
     return TensorDataset(x[order], y[order]), test, v2.Compose(steps), int(y.max()) + 1
 
 
-def flip_and_crop(side: int) -> v2.Transform:
-    return v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(side, padding=side // 8)])
+def crop_and_flip(x: Tensor) -> Tensor:
+    """Shift each image of a batch by up to an eighth of its side, and mirror half of them."""
+    side, margin = x.shape[-1], x.shape[-1] // 8
+    windows = F.pad(x, [margin] * 4).unfold(2, side, 1).unfold(3, side, 1)
+    rows, columns = torch.randint(2 * margin + 1, (2, len(x)), device=x.device)
+    crops = windows[torch.arange(len(x), device=x.device), :, rows, columns]
+    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, crops.flip(-1), crops)
 
 
 def loader(
     args: argparse.Namespace, data: TensorDataset, size: int, *views: Callable[[Tensor], Tensor]
 ) -> DataLoader:
-    """Batches of each view and the labels. On a CPU, 16 images share a random transform."""
-    together = 1 if args.paper and not args.small else 16
-    collate = partial(_viewed, views, together)
+    """Batches of each view and the labels."""
+    collate = partial(_viewed, views)
     size //= args.devices
     return DataLoader(data, size, shuffle=True, num_workers=args.workers, collate_fn=collate)
 
 
 def test_loader(data: TensorDataset, to_input: v2.Transform) -> DataLoader:
-    return DataLoader(data, 500, collate_fn=partial(_viewed, [to_input], 500))
+    return DataLoader(data, 500, collate_fn=partial(_viewed, [to_input]))
 
 
-def _viewed(views: Sequence[Callable], together: int, items: list[Any]) -> list[Tensor]:
+def _viewed(views: Sequence[Callable], items: list[Any]) -> list[Tensor]:
     x, y = default_collate(items)
-    return [*(torch.cat([view(part) for part in x.split(together)]) for view in views), y]
+    return [*(view(x) for view in views), y]
 
 
 def paper_tuners(
