@@ -1,58 +1,27 @@
 """What `assess` says of drawn recipes, beside the test set, a held-out fifth and cleanlab."""
 
-import math
 import statistics
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Normal
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
-from benchmarks import drawn, models, recipes, runs
+from benchmarks import drawn, models, recipes, rivals, runs
 from lightning_marglik import Assessment, MarginalLikelihoodTuner, assess
-
-_TEMPERATURES = (2 ** torch.linspace(-4, 4, 161)).tolist()
-_PRETRAINED = [name for name, recipe in recipes.SUITE.items() if recipe.is_pretrained]
-
-
-class _BestEpoch(L.Callback):
-    """Keeps the weights with the least loss on held-out data."""
-
-    def __init__(self, held: TensorDataset) -> None:
-        self.held, self.least, self.weights = held, math.inf, {}
-
-    def on_train_epoch_end(self, trainer: L.Trainer, module: Any) -> None:
-        x, y = self.held.tensors
-        if (loss := _loss(module.recipe, models.outputs(module, x), y)) < self.least:
-            self.least, self.weights = loss, {n: w.clone() for n, w in module.state_dict().items()}
-        module.train()
-
-
-def _loss(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, temperature: float = 1.0) -> float:
-    losses = {"categorical": F.cross_entropy, "bernoulli": F.binary_cross_entropy_with_logits}
-    return losses.get(recipe.likelihood, F.mse_loss)(outputs / temperature, y).item()
 
 
 def _error(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, wrong: float = 0.0) -> float:
     """On labels of which that share is changed at random, on average."""
     if recipe.likelihood == "gaussian":
-        return _loss(recipe, outputs, y) ** 0.5
+        return rivals.loss(recipe, outputs, y) ** 0.5
     predicted = outputs > 0 if recipe.likelihood == "bernoulli" else outputs.argmax(1)
     error = (predicted != y).float().mean().item()
     return 1 - (1 - wrong) * (1 - error) - wrong * error / (drawn.CLASSES - 1)
-
-
-def _trained(case: drawn.Drawn, seed: int, data: TensorDataset, *callbacks: Any) -> recipes.Module:
-    torch.manual_seed(seed)
-    module = recipes.Module(case.recipe, case.decay)
-    models.fit(module, data, case.recipe.epochs, *callbacks, batch_size=case.recipe.batch_size)
-    return module
 
 
 def _precision(quality: Any, wrong: int) -> float:
@@ -68,15 +37,10 @@ def _intervals(predicted: Any, y: Tensor) -> list[float]:
     return [-predicted.log_prob(y).mean().item(), covered.float().mean().item()]
 
 
-def _folds(data: TensorDataset, seed: int) -> list[tuple[TensorDataset, Tensor]]:
-    fold = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)) % 5
-    return [(TensorDataset(*data[fold != k]), fold == k) for k in range(5)]
-
-
 def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[str, Any]:
     recipe, (train, test) = case.recipe, case.recipe.load(seed, data_dir)
     tuners, start = [MarginalLikelihoodTuner()] * is_tuned, time.process_time()
-    module = _trained(case, seed, train, *tuners)
+    module = case.trained(seed, train, *tuners)
     middle, loader = time.process_time(), DataLoader(train, recipe.batch_size, shuffle=True)
     check: Assessment = (tuners[0].assess if tuners else assess)(module, loader)
     seconds = time.process_time() - middle
@@ -85,11 +49,11 @@ def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[s
     found |= {"error": _error(recipe, outputs, y, case.wrong), "assessing": seconds}
     found |= {"epochs": seconds / (middle - start) * recipe.epochs, "share": check.wrong_share}
     if check.temperature:
-        loss = partial(_loss, recipe, outputs, y)
+        loss = partial(rivals.loss, recipe, outputs, y)
         found |= {
             "own": loss(),
             "nll": loss(check.temperature),
-            "best": min(map(loss, _TEMPERATURES)),
+            "best": min(map(loss, rivals.TEMPERATURES)),
         }
     elif tuners:
         for key in "calibrated", "uncalibrated":
@@ -104,15 +68,13 @@ def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[s
 def held_out(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
     """One plain run on 80%, with its best epoch and a temperature from the rest."""
     recipe, (train, test) = case.recipe, case.recipe.load(seed, data_dir)
-    rest, is_held = _folds(train, seed)[0]
-    module = _trained(case, seed, rest, best := _BestEpoch(TensorDataset(*train[is_held])))
-    module.load_state_dict(best.weights)
-    held, new = ((models.outputs(module, x), y) for x, y in (best.held.tensors, test.tensors))
+    module, held, temperature = rivals.held_out(case, seed, train)
+    new = models.outputs(module, test.tensors[0]), test.tensors[1]
     found = {"expected": _error(recipe, *held), "error": _error(recipe, *new, case.wrong)}
     if recipe.likelihood == "gaussian":
         found["calibrated"] = _intervals(Normal(new[0], found["expected"]), new[1])
     else:
-        found["nll"] = _loss(recipe, *new, min(_TEMPERATURES, key=partial(_loss, recipe, *held)))
+        found["nll"] = rivals.loss(recipe, *new, temperature)
     return found
 
 
@@ -120,10 +82,8 @@ def by_cleanlab(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
     from cleanlab.rank import get_label_quality_scores
 
     train = case.recipe.load(seed, data_dir).train
-    (x, y), probabilities = train.tensors, torch.zeros(len(train), drawn.CLASSES)
-    start = time.process_time()
-    for rest, is_held in _folds(train, seed):
-        probabilities[is_held] = models.outputs(_trained(case, seed, rest), x[is_held]).softmax(1)
+    start, y = time.process_time(), train.tensors[1]
+    probabilities = rivals.out_of_fold(case, seed, train)
     quality = get_label_quality_scores(y.numpy(), probabilities.numpy())
     cost = time.process_time() - start
     return {"precision": _precision(quality, round(case.wrong * len(y))), "retraining": cost}
@@ -134,12 +94,12 @@ def _miss(found: dict[str, Any], is_relative: bool) -> float:
 
 
 def _row(name: str, results: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[object]:
-    own, rivals = zip(*results, strict=True)
-    misses = ([_miss(x, name == "regression") for x in each] for each in (own, rivals))
+    own, theirs = zip(*results, strict=True)
+    misses = ([_miss(x, name == "regression") for x in each] for each in (own, theirs))
     covered = statistics.fmean(abs(x["expected"] - x["error"]) < 2 * x["stderr"] for x in own)
     cells = [*(f"{statistics.fmean(x):.1f} ({max(x):.1f})" for x in misses), f"{covered:.0%}"]
     if "nll" in own[0]:
-        for losses in [x["own"] for x in own], [x["nll"] for x in own], [x["nll"] for x in rivals]:
+        for losses in [x["own"] for x in own], [x["nll"] for x in own], [x["nll"] for x in theirs]:
             ratios = (loss / x["best"] for loss, x in zip(losses, own, strict=True))
             cells.append(f"{statistics.geometric_mean(ratios):.3f}")
         cells.append(f"{max(x['nll'] / x['own'] for x in own):.3f}")
@@ -150,12 +110,12 @@ def _row(name: str, results: list[tuple[dict[str, Any], dict[str, Any]]]) -> lis
 
 def main() -> None:
     parser = runs.parser(__doc__)
-    parser.add_argument("--pretrained", nargs="*", default=[], choices=_PRETRAINED)
+    pretrained = {case.name: case for case in drawn.named() if case.recipe.is_pretrained}
+    parser.add_argument("--pretrained", nargs="*", default=[], choices=pretrained)
     parser.set_defaults(seeds=range(1000, 1060))
     args = parser.parse_args()
     cases = [(seed, seed, drawn.draw(seed)) for seed in args.seeds]
-    for name in args.pretrained:
-        cases.append((name, 1, drawn.Drawn(name, recipes.SUITE[name], recipes.SUITE[name].decay)))
+    cases += [(name, 1, pretrained[name]) for name in args.pretrained]
     groups: dict[str, list[Any]] = {}
     searches = []
     for key, seed, case in cases:
@@ -177,12 +137,12 @@ def main() -> None:
     header += ["Held out", "Worst over own", "Epochs (worst)"]
     runs.print_table(header, (_row(name, groups[name]) for name in sorted(groups)))
     if searches:
-        own, rivals = ([each[k]["precision"] for each in searches] for k in (0, 1))
+        own, theirs = ([each[k]["precision"] for each in searches] for k in (0, 1))
         speed = statistics.median(b["retraining"] / a["assessing"] for a, b, _ in searches)
         print(
             f"\nAverage precision on {len(own)} recipes: {statistics.fmean(own):.3f}, and "
-            f"cleanlab's {statistics.fmean(rivals):.3f}, at {speed:.0f} times the cost. The worst "
-            f"difference is {min(a - b for a, b in zip(own, rivals, strict=True)):+.3f}. The share "
+            f"cleanlab's {statistics.fmean(theirs):.3f}, at {speed:.0f} times the cost. The worst "
+            f"difference is {min(a - b for a, b in zip(own, theirs, strict=True)):+.3f}. The share "
             f"is too high in {sum(a['share'] > wrong for a, _, wrong in searches)}."
         )
     for side, key in ((0, "uncalibrated"), (0, "calibrated"), (1, "calibrated")):

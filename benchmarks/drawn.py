@@ -12,14 +12,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 from torch.utils.data import TensorDataset
 
-from benchmarks import data, pretrained
-from benchmarks.recipes import Recipe
+from benchmarks import data, models, pretrained
+from benchmarks.recipes import SUITE, Module, Recipe
 
 CLASSES = 10
 _TESTS = 2000
@@ -49,6 +50,35 @@ class Drawn:
         if self.recipe.likelihood == "categorical":
             return "wrong labels" if self.wrong else "clean labels"
         return "multi-label" if self.recipe.likelihood == "bernoulli" else "regression"
+
+    def trained(self, seed: int, train: TensorDataset, *callbacks: Any) -> Module:
+        torch.manual_seed(seed)
+        module, recipe = Module(self.recipe, self.decay), self.recipe
+        models.fit(module, train, recipe.epochs, *callbacks, batch_size=recipe.batch_size)
+        return module
+
+
+def named() -> list[Drawn]:
+    """The recipes that were written by hand, and four that an earlier default failed on."""
+    small, relu = (1, 14, 14), nn.ReLU
+    few = {name: partial(_classes, name, 150, 0.0, 1.0) for name in ("fashion", "mnist")}
+    encoder = partial(_ByRows, small, CLASSES, 2, 48, 0.1, attends=True)
+    deep = partial(_dense, small, CLASSES, 4, 192, relu, None, 0.1)
+    normalised = partial(_convolutional, small, CLASSES, 2, 16, relu, "layer", 0.0)
+    more = partial(_classes, "fashion", 600, 0.0, 1.0)
+    head = partial(nn.Linear, _FEATURES, CLASSES)
+    crowd = partial(by_people, "features", "human_worst", 1000)
+    return [
+        *(Drawn(name, recipe, recipe.decay) for name, recipe in SUITE.items()),
+        Drawn(
+            "constant rate, encoder",
+            Recipe(few["fashion"], encoder, SGD, 0.06, 150, cosine=False),
+            0.0,
+        ),
+        Drawn("constant rate, MLP", Recipe(few["mnist"], deep, AdamW, 1e-3, 128, 16), 0.1),
+        Drawn("constant rate, GroupNorm", Recipe(more, normalised, AdamW, 3e-3, 128), 0.01),
+        Drawn("CIFAR-10N, head", Recipe(crowd, head, AdamW, 1e-2, 40, cosine=True), 0.01),
+    ]
 
 
 def draw(seed: int) -> Drawn:
@@ -219,6 +249,15 @@ def _classes(
     changed = given[: round(wrong * labels)]
     changed.add_(torch.randint(1, CLASSES, changed.shape, generator=stream)).remainder_(CLASSES)
     return data.Split(TensorDataset(x[train], given), TensorDataset(x[test], y[test]))
+
+
+def by_people(source: str, crowd: str, labels: int, seed: int, data_dir: Path) -> data.Split:
+    """CIFAR-10 with one of CIFAR-10N's sets of training labels, and true test labels."""
+    x, y = pool(source, data_dir)
+    given = torch.tensor(np.load(data_dir / "cifar10.npz")[crowd]).long()
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
+    train, test = order[:labels], order[labels:][:_TESTS]
+    return data.Split(TensorDataset(x[train], given[train]), TensorDataset(x[test], y[test]))
 
 
 def _overlaid(source: str, labels: int, seed: int, data_dir: Path) -> data.Split:
