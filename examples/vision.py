@@ -121,6 +121,7 @@ def paper_tuners(
         prior="fixed",
         estimator=slq if args.estimator == "slq" else Diagonal(curvature="empirical_fisher"),
         subset=args.subset,
+        every_n_epochs=None if every_n_steps else 1,
         every_n_steps=every_n_steps,
         max_examples=512,
         gradient_clip_val=1.0,

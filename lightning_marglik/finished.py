@@ -124,7 +124,4 @@ class Finished:
                     f"`initial` must be built as the model is, and it lacks {missing[:3]}."
                 )
             return Origin({name: weights[name].detach() for name in self.moved}, [])
-        if not (state := self.state):
-            return Origin()
-        mean = {n: x for n, x in state.prior.mean.items() if n in (state.pretrained or ())}
-        return Origin(mean | state.initial, state.pretrained)
+        return self.state.origin if self.state else Origin()

@@ -1,7 +1,7 @@
 """Measuring: from a model, a sample of batches and a prior to the evidence.
 
 The tuner, ``log_evidence`` and the posterior all come through here. What is reported is the
-estimator's own best value. Every lean toward more or less decay belongs in ``tuning/rules.py``.
+estimator's own best value. Every lean toward more or less decay belongs in ``tuning/``.
 """
 
 import math
@@ -20,6 +20,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import NonFiniteError, numerical_failures
 from lightning_marglik.estimators import LogDet, LogDetEstimator
+from lightning_marglik.estimators.reuse import Earlier
 from lightning_marglik.evidence import Evidence
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import Patterns, Precision, Prior, layer_of, matching
@@ -40,6 +41,7 @@ class Measurement:
         fit_slopes: The log likelihood's gradient in them.
         fit_gradient: The log likelihood's gradient in those of the likelihoods, with some at other
             values. It works for as long as the curvature that was measured is open.
+        estimate: What a later measurement can reuse, unless this one has reused an earlier one.
     """
 
     evidence: Evidence
@@ -51,6 +53,7 @@ class Measurement:
     amounts: Collection[str]
     fit_slopes: dict[str, Tensor]
     fit_gradient: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+    estimate: Earlier | None
 
 
 class Laplace:
@@ -115,11 +118,15 @@ class Laplace:
         return self._choices[problem]
 
     def measure(
-        self, curvature: Curvature, prior: Prior, estimator: LogDetEstimator
+        self,
+        curvature: Curvature,
+        prior: Prior,
+        estimator: LogDetEstimator,
+        earlier: Earlier | None = None,
     ) -> Measurement:
-        """Estimate the evidence."""
+        """Estimate the evidence, with an ``earlier`` log determinant if that can serve."""
         estimator = self.choose(curvature, estimator)
-        log_det, scaling = _log_det(curvature, prior.precision, estimator)
+        log_det, estimate = _log_det(curvature, prior.precision, estimator, earlier)
         survey = curvature.survey()
         offsets, ratios = prior.offsets(curvature.weights), prior.precision.ratios
         by_input = {
@@ -157,8 +164,8 @@ class Laplace:
             n_data=survey.n_data,
             n_examples=survey.n_examples,
             n_weights=curvature.n_weights,
-            scaling=scaling,
-            estimator=estimator.name,
+            scaling=estimate.scaling,
+            estimator=estimator.name + ", carried over" * (estimate is earlier),
             quantity=f"{aim}, temperature {self.objective.temperature:g}",
             products=log_det.products,
             converged=log_det.converged,
@@ -177,6 +184,7 @@ class Laplace:
             curvature.sample.amounts,
             fit_slopes,
             curvature.fit_gradient,
+            None if estimate is earlier else estimate,
         )
 
     def offsets(self, sample: Sample, trainable: Collection[str]) -> list[str]:
@@ -222,17 +230,26 @@ def _module_of(name: str) -> str:
 
 
 def _log_det(
-    curvature: Curvature, precision: Precision, estimator: LogDetEstimator
-) -> tuple[LogDet, str | None]:
+    curvature: Curvature, precision: Precision, estimator: LogDetEstimator, earlier: Earlier | None
+) -> tuple[LogDet, Earlier]:
+    """The result, and the estimate that it rests on. One that owes a gradient is always new."""
     with torch.enable_grad():
         factor = _common_factor(curvature) if estimator.curvature in ("ggn", "fisher") else None
+    summed = curvature if factor is None else curvature.without_hyperparameters()
+    strengths = precision.values / (1 if factor is None else factor.item())
+    is_plain = not (summed.hyperparameters or precision.ratios)
+    if earlier and is_plain and earlier.n_weights == curvature.n_weights:
+        result, estimate = earlier.at(strengths), earlier
+    else:
+        result, scaling = _scaled_up(summed, precision, estimator)
+        found = result.value, result.effective_parameters.tolist(), result.fallbacks, scaling
+        estimate = Earlier(curvature.n_weights, strengths.tolist(), *found)
     if factor is None:
-        return _scaled_up(curvature, precision, estimator)
-    result, scaling = _scaled_up(curvature.without_hyperparameters(), precision, estimator)
+        return result, estimate
     leaves = curvature.hyperparameters
     weight = (result.count / factor).detach()
     slopes = torch.autograd.grad(factor, [*leaves.values()], weight, materialize_grads=True)
-    return replace(result, gradient=dict(zip(leaves, slopes, strict=True))), scaling
+    return replace(result, gradient=dict(zip(leaves, slopes, strict=True))), estimate
 
 
 def _common_factor(curvature: Curvature) -> Tensor | None:

@@ -3,16 +3,13 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_marglik.errors import MarglikError, NonFiniteError, OutdatedError, OutOfRoomError
-
-K = TypeVar("K", bound=Hashable)
-T = TypeVar("T")
 
 # The states that a rank may vote, from well to worst, by what the others then raise.
 _STATES = (type(None), NonFiniteError, OutdatedError, OutOfRoomError, MarglikError)
@@ -39,7 +36,7 @@ class Ranks:
         dist.all_reduce(total)
         return total.to(tensor.device)
 
-    def sum_each(self, tensors: dict[K, Tensor]) -> dict[K, Tensor]:
+    def sum_each[K: Hashable](self, tensors: dict[K, Tensor]) -> dict[K, Tensor]:
         """The sum for every key that any rank has."""
         if self.size == 1:
             return tensors
@@ -50,7 +47,7 @@ class Ranks:
             for key, (shape, dtype) in union.items()
         }
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         """Every rank's ``item``, which must pickle."""
         if self.size == 1:
             return [item]
@@ -59,7 +56,7 @@ class Ranks:
         dist.all_gather_object(items, item)
         return items
 
-    def agree(self, decision: T) -> T:
+    def agree[T](self, decision: T) -> T:
         """The first rank's ``decision``, so that rounding cannot send ranks different ways."""
         return self.gather(decision)[0]
 

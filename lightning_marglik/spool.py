@@ -4,18 +4,16 @@ import io
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from lightning_marglik.trees import Tree
 
-T = TypeVar("T")
-
 _ROOM = 2**26
 
 
-class Spool(Sequence[T]):
+class Spool[T](Sequence[T]):
     """A list whose tensors go to a temporary file once it holds 64 MiB of them.
 
     Reading a loader again would not do: it shuffles and augments, and may be a one-off stream.

@@ -5,6 +5,9 @@ import torch.distributed as dist
 import tests.one_rank  # noqa: F401
 from tests.modules import QUIET
 
+# torch_geometric 2.8 compiles one class as it is imported, by a function that torch has removed.
+torch.jit.script = lambda definition: definition
+
 
 @pytest.fixture(autouse=True)
 def _seeded(tmp_path, monkeypatch):

@@ -34,6 +34,18 @@ def mlp(*middle, inputs=4, outputs=3):
         return nn.Sequential(nn.Linear(inputs, 8), *middle, nn.Tanh(), nn.Linear(8, outputs))
 
 
+def noisy(n=48, batch_size=16):
+    """Blobs with a third of the labels wrong, which `wide` soon memorises."""
+    x, y = blobs(n).tensors
+    return DataLoader(TensorDataset(x, (y + (torch.arange(n) < n // 3)) % 3), batch_size)
+
+
+def wide(bias=True):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        return nn.Sequential(nn.Linear(4, 64, bias), nn.ReLU(), nn.Linear(64, 3, bias))
+
+
 def sgd(parameters, **options):
     return torch.optim.SGD(parameters, **{"lr": 0.1, **options})
 

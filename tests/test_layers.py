@@ -12,9 +12,10 @@ PACKAGE = ROOT / "lightning_marglik"
 LAYERS = [
     {"callback", "__init__", "plotting"},
     {"trained", "posterior", "selection", "assessment"},
-    {"finished", "loaders", "cross_validation"},
+    {"finished", "loaders"},
     {"watching"},
     {"tuning"},
+    {"cross_validation"},
     {"laplace", "residuals", "saliency", "evidence"},
     {"estimators"},
     {"curvature"},

@@ -75,7 +75,7 @@ def of_values(outputs: Versions, targets: Tensor) -> Expected:
 
 def to_scale(outputs: Versions) -> Versions:
     """With the stand-in's logits as large as the network's, which grow on past a perfect fit."""
-    free = is_free(outputs.own, outputs.own)
+    free = is_free(outputs.own)
     own, inside = (x.where(free, torch.nan) for x in (outputs.own, outputs.inside))
     sizes = [(x - x.nanmean(-1, keepdim=True)).square().nansum() for x in (own, inside)]
     scale = (sizes[0] / sizes[1]).sqrt().nan_to_num(1, 1).clamp(1, _MOST_SCALE)

@@ -7,28 +7,25 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_marglik.callback import logs, trainers
-from lightning_marglik.callback.budget import Budget
-from lightning_marglik.callback.parts import Pace, Parts, losses_of
+from lightning_marglik.callback.parts import Parts, losses_of
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.curvature.survey import Survey
 from lightning_marglik.errors import TooLargeError
-from lightning_marglik.estimators import Auto, LogDetEstimator, Plan
-from lightning_marglik.estimators.occasional import Occasional, OccasionalKFAC
+from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import declared, require_used
 from lightning_marglik.laplace import Laplace
 from lightning_marglik.likelihoods import Likelihood
-from lightning_marglik.objective import Objective
 from lightning_marglik.reading.modes import Modes
 from lightning_marglik.reading.tape import Tape
+from lightning_marglik.tuning import policy
 from lightning_marglik.tuning.decay import Decay
+from lightning_marglik.tuning.gauge import Gauge
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.start import carried_over, first_state, resumed_state
-from lightning_marglik.tuning.state import State
 from lightning_marglik.watching.reservoir import Reservoir, most_examples
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.step import Step, start_from
@@ -62,8 +59,14 @@ def assembled(
             require_used(objective.hyperparameters, _differentiated(curvature))
             each = survey.n_examples / ranks.size
             most = ranks.agree(most_examples(settings.max_examples, first.batches[0], each))
-            growth = _reservoir(trainer, settings, survey, most).n_examples / survey.n_examples
-            estimator = _estimator(trainer, settings, objective)
+            labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
+            budget = schedule.budget(survey.n_data, labels)
+            usual = most and round(min(most, budget))
+            largest = most and round(min(most, max(budget, policy.STAND_IN_EXAMPLES)))
+            reservoir = Reservoir(settings.seed, survey.n_data, survey.n_examples, ranks.size)
+            reservoir.hold(usual if saved.get("history") else largest)
+            growth = reservoir.n_examples / survey.n_examples
+            estimator = _estimator(settings)
             plan = estimator.prepare(curvature, growth)
         if objective.reader:
             factor = survey.loss_factor
@@ -89,69 +92,22 @@ def assembled(
     hyper_optimizer = HyperOptimizer(
         objective, state.prior.precision.values, settings, survey.inner
     )
-    labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
-    budget = Budget(schedule.epochs, survey.n_data, labels)
-    is_occasional = bool(isinstance(plan.estimator, OccasionalKFAC) and most)
-    most = round(min(most, budget.sample)) if is_occasional and most else most
-    n_examples = _reservoir(trainer, settings, survey, most).n_examples
-    _space_out(schedule, settings, state, hyper_optimizer, budget, plan, n_examples)
     kinds = [type(likelihood).__name__ for likelihood, _ in losses]
-    pace = Pace(kinds, labels, most, is_occasional, schedule.spacing)
-    # A run keeps the pace that its first terms set, also if it is resumed under others.
-    if (earlier := saved.get("pace")) and earlier["kinds"] != kinds:
-        pace = Pace(**earlier)
-        schedule.spacing = pace.spacing
-    if pace.is_occasional:
-        memory = estimator.max_memory
-        estimator = OccasionalKFAC(curvature="fisher", max_memory=memory, examples=budget.curvature)
-    reservoir = _reservoir(trainer, settings, survey, pace.most_examples)
     schedule.start_sampling(step.draw.place, reservoir.capacity, is_resumed=bool(saved))
 
     decay = Decay(settings, objective.parameters, state, trainer.optimizers)
-    sampling = f"on {reservoir.n_examples} examples, {schedule.describe()}"
+    sampling = f"on up to {reservoir.n_examples} examples, {schedule.describe()}"
     remark = objective.reader.remark if objective.reader else ""
     rank_zero_info(logs.summary(settings, decay, kinds, plan.estimator, sampling, remark))
     sampler = Sampler(step, reservoir, ranks, settings.check_loss, trainer.global_step)
     likelihoods = [likelihood for likelihood, _ in losses]
-    return Parts(sampler, laplace, hyper_optimizer, Penalty(decay), estimator, pace, likelihoods)
+    penalty = Penalty(decay, Gauge(saved.get("gauge")))
+    return Parts(sampler, laplace, hyper_optimizer, penalty, estimator, labels, usual, likelihoods)
 
 
-def _reservoir(trainer: Any, settings: Settings, survey: Survey, most: int | None) -> Reservoir:
-    return Reservoir(settings.seed, most, survey.n_data, survey.n_examples, trainer.world_size)
-
-
-def _space_out(
-    schedule: Schedule,
-    settings: Settings,
-    state: State,
-    hyper_optimizer: HyperOptimizer,
-    budget: Budget,
-    plan: Plan,
-    n_examples: int,
-) -> None:
-    """An update moves a stepped value only so far, and decay toward a mean soon does harm."""
-    stepped = hyper_optimizer.names - hyper_optimizer.left_out.keys()
-    if not settings.chooses_estimator and (stepped or not settings.wants_only_decay):
-        return
-    is_frugal = isinstance(plan.estimator, Occasional)
-    steps_a_loss = bool(stepped - set(hyper_optimizer.inner))
-    schedule.space_out(budget.interval(plan, n_examples, needs_many=steps_a_loss and not is_frugal))
-    if is_frugal and not (stepped or state.prior.mean):
-        ends_with_one = bool(hyper_optimizer.names)
-        schedule.thin_out(budget.frugal_interval(n_examples), ends_with_one=ends_with_one)
-
-
-def _estimator(trainer: Any, settings: Settings, objective: Objective) -> LogDetEstimator:
-    """The default does the least work that the decay needs, unless more is asked of the run."""
+def _estimator(settings: Settings) -> LogDetEstimator:
     estimator = settings.estimator
-    if isinstance(estimator, ProbingEstimator):
-        return estimator.for_updates()
-    others = objective.hyperparameters.keys() - objective.noises
-    has_settings = others and objective.common_factor() is None
-    is_plain = settings.wants_only_decay and not (has_settings or logs.is_monitored(trainer))
-    if is_plain and isinstance(estimator, Auto) and not estimator.precise:
-        return replace(estimator, frugal=True)
-    return estimator
+    return estimator.for_updates() if isinstance(estimator, ProbingEstimator) else estimator
 
 
 def _differentiated(curvature: Curvature) -> set[str]:

@@ -3,21 +3,24 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from torch import nn
 
 from lightning_marglik.augmentation import amounts_among
 from lightning_marglik.callback import logs, trainers
-from lightning_marglik.curvature import Curvature
+from lightning_marglik.cross_validation.best_fit import best_fit
+from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.errors import NonFiniteError, OutdatedError
 from lightning_marglik.estimators import LogDetEstimator
+from lightning_marglik.estimators.reuse import Earlier
 from lightning_marglik.evidence import Evidence
-from lightning_marglik.laplace import Laplace, Measurement
+from lightning_marglik.laplace import Laplace, last_weight
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
-from lightning_marglik.residuals import watch_residuals
+from lightning_marglik.residuals import watch_fit
 from lightning_marglik.saliency import measure_saliency
+from lightning_marglik.tuning import dosing, policy
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
@@ -27,37 +30,24 @@ from lightning_marglik.tuning.update import Update
 from lightning_marglik.watching.sampler import Sampler
 from lightning_marglik.watching.step import read
 
-T = TypeVar("T")
-
-
-class Pace(NamedTuple):
-    """How much work a run's updates do, as its first step has decided.
-
-    Attributes:
-        kinds: The names of that step's likelihoods.
-        labels: Those of an average example.
-        most_examples: In a sample.
-        is_occasional: Whether K-FAC measures the curvature at only some updates.
-        spacing: The schedule's.
-    """
-
-    kinds: list[str]
-    labels: float
-    most_examples: int | None
-    is_occasional: bool
-    spacing: tuple[int, int, bool]
-
 
 @dataclass
 class Parts:
-    """What watches, measures, decides and applies. ``likelihoods`` are the first step's."""
+    """What watches, measures, decides and applies.
+
+    Attributes:
+        labels: Those of an average example in the run's first step. They set the budget.
+        most_examples: In a sample, but for the first update's.
+        likelihoods: The first step's.
+    """
 
     sampler: Sampler
     laplace: Laplace
     hyper_optimizer: HyperOptimizer
     penalty: Penalty
     estimator: LogDetEstimator
-    pace: Pace
+    labels: float
+    most_examples: int | None
     likelihoods: list[Likelihood]
 
     @property
@@ -65,7 +55,7 @@ class Parts:
         """The one in force."""
         return self.penalty.decay.state
 
-    def following(self, work: Callable[[Any, int], T], trainer: Any, pieces: int) -> T:
+    def following[T](self, work: Callable[[Any, int], T], trainer: Any, pieces: int) -> T:
         """Do :meth:`evidence` or :meth:`decide`, for the terms that the sampled steps have."""
         objective = self.laplace.objective
         if not (reader := objective.reader):
@@ -91,54 +81,81 @@ class Parts:
     def evidence(self, trainer: Any, pieces: int) -> Evidence:
         """On the sampled batches, each in this many ``pieces``. It changes nothing."""
         with self._sampled(trainer, pieces) as curvature:
-            return self._measure(curvature).evidence
+            return self.laplace.measure(curvature, self.state.prior, self.estimator).evidence
 
-    def decide(self, trainer: Any, pieces: int) -> tuple[Evidence, State, dict[str, Any]]:
-        """The evidence, the state that follows from it, and the reasons."""
+    def decide(self, pace: float, trainer: Any, pieces: int) -> tuple[Update, State]:
+        """What has been measured, and the state with the values that follow. It changes nothing."""
+        dose = replace(self.state.dose, gains=trainers.ranks(trainer).agree(self.penalty.gains()))
+        leading = type(losses_of(self.laplace.objective, self.likelihoods, ())[0][0]).__name__
+        if self.penalty.decay.settings.is_dosed and dose.goal_is_for != leading:
+            goal = self._goal(trainer, pieces)
+            dose = replace(dose, goal=goal, goal_is_for=None if goal is None else leading)
         with self._sampled(trainer, pieces) as curvature:
-            decay, prior = self.penalty.decay, self.state.prior
-            watch = None
-            if self.hyper_optimizer.inner or not decay.settings.is_fixed:
-                watch = watch_residuals(curvature, prior, self.state.scale_free)
-            measurement = self._measure(curvature)
-            residuals = watch() if watch else None
-            saliency = {}
-            if residuals and (ratios := to_sweep(self.state, residuals)):
+            state, watch, last = self.state, watch_fit(curvature), _last_matrix(curvature)
+            earlier = self._earlier(trainer.global_step)
+            measurement = self.laplace.measure(curvature, state.prior, self.estimator, earlier)
+            fit, saliency = watch(), {}
+            if fit and (ratios := to_sweep(state, fit)):
                 saliency = measure_saliency(curvature, ratios)
-            divisors = decay.measure_divisors(curvature.ranks)
-            update = Update(decay, measurement, residuals, saliency, divisors, trainer.global_step)
-            state, reasons = update.decide(self.hyper_optimizer)
+            decay = self.penalty.decay.under(replace(state, dose=dose), trainer.optimizers)
+            peaks, step = self.penalty.gauge.peaks, trainer.global_step
+            update = Update(decay, measurement, fit, saliency, peaks, last, step, pace)
+            state = update.next_values(self.hyper_optimizer)
         if pieces == 1 and self.laplace.objective.reader:
             factor = measurement.survey.loss_factor * self.sampler.losses_in_a_step
             state = replace(state, loss=replace(state.loss, factor=factor))
-        if unused := sorted(state.values.keys() - measurement.evidence.gradient.keys()):
-            reasons |= {"unused": unused}
-        return measurement.evidence, state, reasons
+        return update, state
 
     def adopt(self, trainer: Any, state: State) -> None:
         """Put ``state`` in force, for the optimizers that the Trainer has now."""
         self.penalty.decay = self.penalty.decay.under(state, trainer.optimizers)
 
-    def adopt_values(self, trainer: Any, state: State) -> None:
-        """The same for the state that an update has decided, whose noise may weigh the loss."""
+    def conclude(self, trainer: Any, update: Update, state: State) -> dict[str, Any]:
+        """Adopt an update's values, then the dose that they lead to, and give the reasons."""
         objective = self.laplace.objective
         objective.assign(state.values)
         losses = losses_of(objective, self.likelihoods, self.sampler.called)
         self.adopt(trainer, replace(state, loss=state.loss.of(losses)))
+        dose, reasons = update.next_dose(self.penalty.decay)
+        self.adopt(trainer, replace(self.state, dose=dose))
+        self.penalty.gauge.restart()
+        self.sampler.reservoir.hold(self.most_examples)
+        if unused := sorted(state.values.keys() - update.measurement.evidence.gradient.keys()):
+            reasons |= {"unused": unused}
+        decays = self.penalty.decay.in_force()
+        return reasons | {"weight_decay": decays, "distance": self.penalty.gauge.distance}
 
     def note_factor(self, trainer: Any, factor: float) -> None:
         """Adopt what has been learnt of the training loss's scale."""
         self.adopt(trainer, replace(self.state, loss=replace(self.state.loss, factor=factor)))
 
-    def _measure(self, curvature: Curvature) -> Measurement:
-        return self.laplace.measure(curvature, self.state.prior, self.estimator)
+    def _earlier(self, step: int) -> Earlier | None:
+        """The default estimator's last estimate, while it is recent and the schedule is our own."""
+        state, settings = self.state, self.penalty.decay.settings
+        fields = dict(state.estimate)
+        is_recent = step < policy.MOST_AGE * fields.pop("step", 0)
+        is_scheduled = settings.every_n_epochs or settings.every_n_steps
+        if is_scheduled or not (settings.chooses_estimator and is_recent):
+            return None
+        factor, earlier = self.laplace.objective.common_factor(), Earlier(**fields)
+        strengths = state.prior.precision.values / (1 if factor is None else factor.item())
+        return earlier if earlier.drift(strengths) < policy.MOST_DRIFT else None
+
+    def _goal(self, trainer: Any, pieces: int) -> float | None:
+        objective = self.laplace.objective
+        names = trained(objective.parameters, trainer.optimizers)
+        sample, most = self._sample(trainer, pieces), policy.STAND_IN_EXAMPLES
+        found = best_fit(objective, names, self.state.origin, sample, most)
+        return None if found is None else dosing.goal(found)
+
+    def _sample(self, trainer: Any, pieces: int) -> Sample:
+        batches = self.laplace.objective.pieces(self.sampler.reservoir.batches(), pieces)
+        return trainers.sample(trainer, self.penalty.decay.settings, batches)
 
     @contextmanager
     def _sampled(self, trainer: Any, pieces: int) -> Iterator[Curvature]:
         self.adopt(trainer, self.state)  # The user's own decay may have moved.
-        objective, settings = self.laplace.objective, self.penalty.decay.settings
-        batches = objective.pieces(self.sampler.reservoir.batches(), pieces)
-        sample = trainers.sample(trainer, settings, batches)
+        objective, sample = self.laplace.objective, self._sample(trainer, pieces)
         trainable = trained(objective.parameters, trainer.optimizers)
         with logs.progress(trainer) as tick:
             # Layers that feed a normalisation have no size to restore.
@@ -147,6 +164,12 @@ class Parts:
             sample = replace(sample, memory=self.state.estimator_memory, tick=tick, amounts=amounts)
             with self.laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature
+
+
+def _last_matrix(curvature: Curvature) -> str | None:
+    """The one that the leading term applies last, on the first rank that has the term."""
+    own = [last_weight(term.output, curvature.weights) for term in curvature.passes.first()[:1]]
+    return next((name for rank in curvature.ranks.gather(own) for name in rank if name), None)
 
 
 def losses_of(

@@ -4,11 +4,8 @@ It works in float32, on batches that may have been sized for mixed precision.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from lightning_marglik.errors import OutOfRoomError
-
-T = TypeVar("T")
 
 _MOST_PIECES = 64
 _WAY_OUT = 'Use smaller batches, fewer `max_examples`, or `subset="last_layer"`.'
@@ -20,7 +17,7 @@ class Room:
     def __init__(self) -> None:
         self._pieces = 1
 
-    def fit(self, work: Callable[[int], T], failure: type[Exception] = OutOfRoomError) -> T:
+    def fit[T](self, work: Callable[[int], T], failure: type[Exception] = OutOfRoomError) -> T:
         """The result of ``work(pieces)`` for the fewest pieces that fit, or else a ``failure``."""
         pieces = self._pieces
         while True:

@@ -5,14 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_marglik.callback.trainers import is_a
 from lightning_marglik.errors import SetupError
+from lightning_marglik.tuning import policy
 from lightning_marglik.tuning.settings import Settings
-
-_USUAL_UPDATES = 15
-_BURN_IN = 0.1  # A fraction of the run.
-_OPEN_ENDED_BURN_IN = 2  # Epochs.
-_LIGHTNINGS_EPOCHS = 1000  # What it sets `max_epochs` to for a run that is stopped otherwise.
 
 
 class Schedule:
@@ -25,7 +20,6 @@ class Schedule:
         epochs: The run's length, or infinity if it is not known.
         owed: The epochs whose update has not run yet.
         is_late: Whether one has had to wait.
-        is_urgent: Whether the last update wants the next one soon.
         has_seen_last_batch: Whether the present epoch's training is over.
     """
 
@@ -33,19 +27,14 @@ class Schedule:
         self._trainer = trainer
         self._every_n_steps = settings.every_n_steps
         self.epochs, self._steps = _length(trainer)
-        self._is_open_ended = _may_stop_early(trainer)
         self._burn_in = self._limits_of_burn_in(settings.burn_in)
         self._short_until = (0.0, 0.0)
         self._batches_seen = self._count = self._last_count = 0
         self.is_late = False
         self.has_seen_last_batch = False
-        self._every_n_epochs = settings.every_n_epochs or 1
-        self._least = 0
-        self._ends_with_one = False
-        self.is_urgent = False
-        self._is_chosen = settings.every_n_epochs is not None
-        is_in_epochs = math.isfinite(self.epochs) or self._steps == math.inf
-        self._is_free = is_in_epochs and not self._is_chosen
+        self._every_n_epochs = settings.every_n_epochs
+        self._spacing = math.inf
+        self._epochs_done = 0.0
         # SWA adds an epoch that only renews BatchNorm's statistics.
         self._last_epoch = min(getattr(c, "swa_end", math.inf) for c in trainer.callbacks)  # type: ignore[attr-defined]
         self.owed: list[int] = []
@@ -56,7 +45,6 @@ class Schedule:
             self.owed = [*saved["owed"]]
             self._closed = saved["closed"]
             self._first = saved["first"]
-            self.is_urgent = saved["is_urgent"]
 
     @property
     def is_due(self) -> bool:
@@ -87,18 +75,8 @@ class Schedule:
         """As many as the last epoch had, or 1 if the present sample may come from far fewer."""
         trainer = self._trainer
         is_cut_short = 0 <= trainer.max_steps < trainer.global_step + self._last_count
-        is_unknown = self._is_open_ended or self._every_n_steps or self.owed or is_cut_short
+        is_unknown = self._every_n_steps or self.owed or is_cut_short
         return 1 if is_unknown else max(1, self._last_count)
-
-    @property
-    def spacing(self) -> tuple[int, int, bool]:
-        """What :meth:`space_out` and :meth:`thin_out` have decided, in plain values."""
-        return self._every_n_epochs, self._least, self._ends_with_one
-
-    @spacing.setter
-    def spacing(self, spacing: tuple[int, int, bool]) -> None:
-        if self._is_free:
-            self._every_n_epochs, self._least, self._ends_with_one = spacing
 
     def start_sampling(self, batch_index: int, capacity: float, *, is_resumed: bool) -> None:
         """Note that sampling starts at this batch. Checkpoints do not hold earlier ones."""
@@ -107,22 +85,23 @@ class Schedule:
             batches = min(capacity, trainer.num_training_batches)
             self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
 
-    def space_out(self, cost: float) -> None:
-        """Unless the user chose, update every ``cost`` epochs, but 15 times or more."""
-        if self._is_free:
-            left = self.epochs - self._burn_in[0]
-            self._every_n_epochs = max(1, int(min(math.ceil(cost), left / _USUAL_UPDATES)))
+    def budget(self, n_data: int, labels: float) -> float:
+        """Space the updates out, and give the examples that each may read.
 
-    def thin_out(self, least: float, *, ends_with_one: bool) -> None:
-        """Keep updates that are not urgent ``least`` epochs apart, as far as that leaves enough.
-
-        That is 6, or 3 in a short run. One after the last epoch cannot change training, so it is
-        made only if the run ``ends_with_one``, for values that are read afterwards.
+        Args:
+            n_data: The examples in an epoch.
+            labels: Those of an average example.
         """
-        if self._is_free:
-            span = self.epochs - 2 - self._burn_in[0] // 1
-            self._least = int(min(math.ceil(least), max(1, span / 2), max(3, span / 5)))
-            self._ends_with_one = ends_with_one
+        fewest = min(n_data, max(policy.FEWEST_EXAMPLES, policy.FEWEST_LABELS / labels))
+        self._spacing = max(self.epochs / policy.UPDATES, fewest / n_data / policy.SAMPLED)
+        return policy.SAMPLED * self._spacing * n_data
+
+    def pace(self, last: int) -> float:
+        """The steps since the ``last`` update's over those that the default leaves, up to 1."""
+        step = self._trainer.global_step
+        wait = policy.LONGEST_WAIT / (1 + policy.LONGEST_WAIT)
+        usual = step * min(wait, self._spacing / (self._epochs_done or 1))
+        return min(1.0, (step - last) / (usual or 1))
 
     def close(self, epoch: int) -> None:
         """Note that ``epoch`` is over, and owe its update if it has one."""
@@ -145,23 +124,24 @@ class Schedule:
         self._count += 1
         self.has_seen_last_batch = trainer.is_last_batch
         self.is_late = bool(self.owed)
-        epochs = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches
+        self._epochs_done = trainer.current_epoch + (batch_index + 1) / trainer.num_training_batches
         if (
             every
             and trainer.global_step // every > self._last_step // every
-            and self._is_burnt_in(epochs)
+            and self._is_burnt_in(self._epochs_done)
         ):
             self.owed.append(trainer.current_epoch)
         self._last_step = trainer.global_step
 
     def describe(self) -> str:
         """For the start-up summary."""
-        count = self._every_n_steps or max(self._every_n_epochs, self._least)
+        count = self._every_n_steps or self._every_n_epochs
         unit = "step" if self._every_n_steps else "epoch"
-        every = f"{count} {unit}s" if count > 1 else unit
+        every = f"every {count} {unit}s" if count != 1 else f"every {unit}"
+        every = every if count else "at epochs that grow further apart"
         epochs, steps = self._burn_in
         burn_in = f"{epochs:g} epochs" if math.isfinite(epochs) else f"{steps:g} steps"
-        return f"every {every}, after a burn-in of {burn_in}"
+        return f"{every}, after a burn-in of {burn_in}"
 
     def problem(self) -> str | None:
         """Why no update would affect training, if that can be known now."""
@@ -182,14 +162,13 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values for a checkpoint."""
-        place = {"owed": list(self.owed), "closed": self._closed, "first": self._first}
-        return place | {"is_urgent": self.is_urgent}
+        return {"owed": list(self.owed), "closed": self._closed, "first": self._first}
 
     def _limits_of_burn_in(self, burn_in: float | None) -> tuple[float, float]:
         """In epochs and in steps. Burn-in ends with whichever is passed first."""
         if burn_in is None:
-            most = _OPEN_ENDED_BURN_IN if self._is_open_ended else math.inf
-            return min(most, _BURN_IN * self.epochs), _BURN_IN * self._steps
+            epochs = min(policy.LONGEST_BURN_IN, policy.BURN_IN * self.epochs)
+            return epochs, policy.BURN_IN * self._steps
         if isinstance(burn_in, int) or burn_in == 0:
             return burn_in, math.inf
         if min(self.epochs, self._steps) == math.inf:
@@ -200,17 +179,13 @@ class Schedule:
         return burn_in * self.epochs, burn_in * self._steps
 
     def _is_turn_of(self, epoch: int) -> bool:
-        since = epoch - (self._first or 0)
-        if self._least and since and epoch < self.epochs <= epoch + 1:
-            return self._ends_with_one
-        return since % self._interval(since) == 0
-
-    def _interval(self, epochs_since_burn_in: int) -> int:
-        """A run that may stop at any time starts with close updates, and then spreads them."""
-        every = self._every_n_epochs if self.is_urgent else max(self._every_n_epochs, self._least)
-        if self._is_chosen or not self._is_open_ended:
-            return every
-        return min(every, 1 << max(0, epochs_since_burn_in.bit_length() - 3))
+        """By default the last epoch has an update too, for the values that are read afterwards."""
+        turn = self._first or 0
+        if self._every_n_epochs:
+            return (epoch - turn) % self._every_n_epochs == 0
+        while turn < epoch:
+            turn += max(1, int(min(self._spacing, policy.LONGEST_WAIT * (turn + 1))))
+        return turn == epoch or epoch < min(self.epochs, self._last_epoch + 1) <= epoch + 1
 
     def _is_burnt_in(self, epochs: float) -> bool:
         """Once over it stays over, also if a resumed run is made longer."""
@@ -218,13 +193,6 @@ class Schedule:
         if self._first is None and any(done > limit + 1e-9 for done, limit in passed):
             self._first = math.ceil(epochs) - 1
         return self._first is not None
-
-
-def _may_stop_early(trainer: Trainer) -> bool:
-    """Whether something other than a count of epochs or steps is likely to end the run."""
-    is_unlimited = trainer.max_epochs in (None, -1, _LIGHTNINGS_EPOCHS) and trainer.max_steps < 0
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return is_unlimited or any(is_a(each, "EarlyStopping", "Timer") for each in callbacks)
 
 
 def _length(trainer: Trainer) -> tuple[float, float]:

@@ -35,7 +35,7 @@ from lightning_marglik.trained import Trained, at_tuned_values
 from lightning_marglik.tuning.formats import FORMAT, upgraded
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.relevance import by_layer
-from lightning_marglik.tuning.report import Report, report_on
+from lightning_marglik.tuning.report import Report, mean_decay, report_on
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.watching.reservoir import Draw
 from lightning_marglik.watching.step import Step
@@ -63,14 +63,13 @@ class MarginalLikelihoodTuner(Callback):
             optimizer's own decay.
         n_data: The number of training examples, where the loader does not make it certain.
         burn_in: A float is a fraction of training, and an int a number of epochs. By default
-            a tenth of training, and at most 2 epochs if the run may be stopped early.
-        every_n_epochs: Between updates. By default they are spread out to cost little, unless you
-            chose the estimator and tune more than one precision and a Gaussian noise. Giving this
-            also makes each measure the curvature.
+            a tenth of training, and at most 2 epochs.
+        every_n_epochs: Between updates, each of which then measures the curvature. By default a
+            run has about ten, and with the default estimator most reuse an earlier estimate.
         every_n_steps: Update within epochs instead, after this many optimizer steps.
         hyper_steps: The hyper-optimizer's steps in one update.
         max_examples: The most to sample for one update, over all ranks, in whole batches. A short
-            default run takes fewer, as do examples of over 128 KiB. ``None`` takes all.
+            run takes fewer, as do examples of over 128 KiB. ``None`` takes all.
         fixed_point: ``False`` hands the prior and the Gaussian noise to the hyper-optimizer.
         gradient_clip_val: The largest norm of the hyper-gradient, which is per example.
         check_loss: ``False`` skips the checks that the tuner sees the loss that training takes.
@@ -162,25 +161,31 @@ class MarginalLikelihoodTuner(Callback):
         """A dict for each update.
 
         It has ``epoch``, ``step``, ``log_evidence`` per example, the fields of its
-        :class:`Evidence`, how much of its precision training ``felt``, and the ``hyperparameters``
-        and ``weight_decay`` that it led to.
+        :class:`Evidence`, the network's ``misfit`` and its ``goal``, and the ``hyperparameters``
+        and ``weight_decay`` that it led to, with what set that decay's ``limit``.
         """
         self._collect()
         return self._history
 
     @property
     def weight_decay(self) -> dict[str, float]:
-        """The decay now in force, as the ``weight_decay`` of the user's own optimizer.
+        """A constant ``weight_decay`` for the user's optimizer, which stands for this run's.
+
+        It is the mean of the decay so far, weighed by the learning rate. Under the whole prior it
+        is the latest. :attr:`history` has the decay that each update put in force.
 
         The key is ``"weight_decay"``, with ``/<group>`` where the prior has several groups, and
-        ``/<optimizer>`` where optimizers differ in kind. A decay that cannot be put in an
-        optimizer's units is listed beside its own, under ``/penalty``, as an L2 coefficient.
-        Where a group's weights differ, the value is that of those whose decay has changed most.
+        ``/<optimizer>`` where optimizers differ in kind. Where a group's weights differ, the value
+        is the median.
         """
         self._collect()
-        if not self._parts:
+        if not (parts := self._parts):
             return dict(self._saved.get("weight_decay", {}))
-        return {key: change.now for key, change in self._parts.penalty.decay.by_group().items()}
+        now = parts.penalty.decay.in_force()
+        if parts.state.dose.is_whole:
+            return now
+        own = {key: change.own for key, change in parts.penalty.decay.by_group().items()}
+        return mean_decay(self.history, own, parts.penalty.gauge.distance) or now
 
     def relevance(self) -> dict[str, Tensor]:
         """For each layer whose inputs have their own precisions, how much each input matters.
@@ -394,12 +399,12 @@ class MarginalLikelihoodTuner(Callback):
         return decay.state.saved() | {
             "format": FORMAT,
             "history": list(self.history),
-            "weight_decay": {key: change.now for key, change in changes.items()},
+            "weight_decay": self.weight_decay,
             "own_weight_decay": {key: change.own for key, change in changes.items()},
             "exempt": decay.exempt(),
             "skipped": self._skipped,
-            "labels_per_example": self._parts.pace.labels,
-            "pace": self._parts.pace._asdict(),
+            "labels_per_example": self._parts.labels,
+            "gauge": self._parts.penalty.gauge.state_dict(),
             "watched": {
                 "modes": asdict(objective.modes),
                 "last": self._last,
@@ -471,14 +476,17 @@ class MarginalLikelihoodTuner(Callback):
         while self._schedule.owed:
             epoch = self._schedule.owed.pop(0)
             with self._skipping(f"the update of epoch {epoch}"):
-                decide = partial(parts.following, parts.decide, trainer)
-                evidence, state, reasons = self._room.fit(decide)
-                parts.adopt_values(trainer, state)
-                self._schedule.is_urgent = reasons.get("is_urgent", False)
-                decays = self.weight_decay
-                record = logs.record(evidence, self.hyperparameters, epoch, step)
-                self.history.append(record | reasons | {"weight_decay": decays})
-                logs.log(trainer, evidence, self.hyperparameters, decays)
+                pace = self._schedule.pace(self.history[-1]["step"] if self.history else 0)
+                decide = partial(parts.following, partial(parts.decide, pace), trainer)
+                update, state = self._room.fit(decide)
+                evidence = logged = update.measurement.evidence
+                if logs.is_monitored(trainer) and not update.measurement.estimate:
+                    # Other epochs measure it, and a reused estimate would not compare with theirs.
+                    logged = self._room.fit(partial(parts.evidence, trainer))
+                reasons = parts.conclude(trainer, update, state)
+                values = self.hyperparameters
+                self.history.append(logs.record(evidence, values, epoch, step) | reasons)
+                logs.log(trainer, logged, values, reasons["weight_decay"])
         if not self._schedule.is_late:  # Otherwise the next sample would be short in its turn.
             parts.sampler.reservoir.clear()
 
@@ -487,7 +495,7 @@ class MarginalLikelihoodTuner(Callback):
         """Log the evidence and change nothing, so that whatever monitors it finds a value."""
         with self._skipping("an estimate"):
             evidence = self._room.fit(partial(parts.following, parts.evidence, trainer))
-            logs.log(trainer, evidence, self.hyperparameters, self.weight_decay)
+            logs.log(trainer, evidence, self.hyperparameters, parts.penalty.decay.in_force())
 
     def _let_go(self) -> None:
         """Remove every hook, and drop the batches."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_marglik.curvature import Sample
+from lightning_marglik.curvature.guard import share_running_statistics
 from lightning_marglik.devices import generator
 from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective
@@ -33,6 +34,11 @@ class Origin:
 
     weights: Mapping[str, Tensor] = field(default_factory=dict)
     pretrained: Collection[str] | None = None
+
+    def random_among(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """The matrices that are not known to have begun otherwise than at random."""
+        known = {*self.weights, *(self.pretrained or ())}
+        return [name for name, weight in weights.items() if weight.ndim > 1 and name not in known]
 
     def to_shuffle(self, weights: Mapping[str, Tensor]) -> list[str]:
         """Those of ``weights`` that began at random. Refuses if most began at unknown values."""
@@ -70,11 +76,12 @@ def forget(
         elif name in origin.weights:
             weight.data = origin.weights[name].to(weight, copy=True)
     norms = [module for module in objective.model.modules() if isinstance(module, _BatchNorm)]
-    if norms:
+    if norms and sample.batches:
         with ExitStack() as hooks:
             for norm in norms:
                 hooks.enter_context(norm.register_forward_pre_hook(_measure))
             sample.run(objective, 0)
+    share_running_statistics(objective.model, sample.ranks)
 
 
 @torch.no_grad()

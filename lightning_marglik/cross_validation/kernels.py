@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from lightning_marglik.curvature import Column, Curvature
+from lightning_marglik.curvature import Column, Curvature, Linearization
 from lightning_marglik.curvature.products import Products
 from lightning_marglik.devices import normal_like
 from lightning_marglik.priors import Prior, group_labels
+from lightning_marglik.ranks import Ranks
 
 Kernel = Callable[[Tensor], Tensor]
 """It takes and gives a row of all the outputs for each fold."""
+
+Direction = tuple[Linearization, Tensor, Tensor | slice]
+"""A batch, a direction in each example's outputs, and which of the examples count."""
 
 _SKETCH = 4096
 _INTERCEPT = 0.3  # The kernel of a constant, over the mean variance of the rest.
@@ -25,15 +30,19 @@ def by_products(curvature: Curvature, memory: float) -> Kernel:
     return lambda slopes: jacobian.push(jacobian.pull(slopes.to(jacobian.like))).to(slopes)
 
 
-def by_matrix(grams: Iterable[Tensor]) -> Kernel:
-    """One matrix over the examples for all of their outputs: the mean of :func:`gram`'s draws."""
+def normalised(grams: Iterable[Tensor]) -> Tensor:
+    """The mean of :func:`gram`'s draws, each centred and with a diagonal of 1, plus a constant."""
     matrix, count = torch.zeros(()), 0
     for each in grams:  # In place, since one may take 400 MB.
         each -= each.mean(0)
         each -= each.mean(1, keepdim=True)
         matrix = each.div_(each.diagonal().mean()).nan_to_num_(0, 0, 0).add_(matrix)
         count += 1
-    matrix.div_(count).add_(_INTERCEPT)
+    return matrix.div_(count).add_(_INTERCEPT)
+
+
+def by_matrix(matrix: Tensor) -> Kernel:
+    """One matrix over the examples, for all of their outputs."""
 
     def times(slopes: Tensor) -> Tensor:
         table = slopes.view(len(slopes), len(matrix), -1).transpose(0, 1)
@@ -43,36 +52,56 @@ def by_matrix(grams: Iterable[Tensor]) -> Kernel:
     return times
 
 
-def gram(curvature: Curvature, seed: int) -> Tensor:
-    """The kernel of a random mixture of the outputs, which in a wide network is that of each.
+def mixture(shape: torch.Size, like: Tensor, seed: int) -> Tensor:
+    """A random direction among an example's outputs. In a wide network all have one kernel."""
+    direction = normal_like(shape, like, seed)
+    return direction - direction.mean() * (direction.numel() > 1)
+
+
+def table_gram(curvature: Curvature, seed: int) -> Tensor:
+    """:func:`gram` for outputs that are one vector for each example."""
+
+    def directions() -> Iterator[Direction]:
+        for batch in curvature.unscaled().batches("jacobian"):
+            output = batch.term.output
+            yield batch, mixture(output.shape[1:], output, seed).expand_as(output), slice(None)
+
+    return gram(directions(), curvature.weights, curvature.ranks, seed)
+
+
+def gram(
+    directions: Iterable[Direction], weights: Mapping[str, Tensor], ranks: Ranks, seed: int
+) -> Tensor:
+    """The inner products of the examples' gradients, over all ranks.
 
     It takes one pass. A dense layer's gradients stay factored, and the others are folded into a few
     thousand sums.
     """
-    weights = curvature.weights
-    signs = {
-        name: normal_like((weight.numel(),), weight, seed + index).sign()
-        for index, (name, weight) in enumerate(weights.items())
-    }
-    factors: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    sketches: list[Tensor] = []
-    for batch in curvature.unscaled().batches("jacobian"):
-        output = batch.term.output
-        mixture = normal_like(output.shape[1:], output, seed)
-        mixture = mixture - mixture.mean() * (mixture.numel() > 1)
-        column = Column(output, mixture.expand_as(output), weights, batch.sites)
+    own: list[tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]] = []
+    for batch, direction, rows in directions:
+        column = Column(batch.term.output, direction, weights, batch.sites)
         dense = {name: pair for name in batch.sites if (pair := column.outer_product(name))}
-        if not sketches:
-            factors = {name: [] for name in dense}
-        for name, pairs in factors.items():  # A batch may use a weight in another way, or not.
-            absent = (x.new_zeros(len(output), x.shape[1]) for pair in pairs[:1] for x in pair)
-            first, second = dense.get(name) or absent
-            pairs.append((first.clone(), second))
-        others = {name: each for name, each in signs.items() if name not in factors}
-        sketches.append(_sketch(column, others, batch.sites))
-    rows = torch.cat(sketches)
-    total = rows @ rows.T
-    for pairs in factors.values():
+        if not own:  # A later batch may use a weight in another way, or not at all.
+            folded = {
+                name: normal_like((weight.numel(),), weight, seed + index).sign()
+                for index, (name, weight) in enumerate(weights.items())
+                if name not in dense
+            }
+        factors = {n: (a[rows].clone(), b[rows]) for n, (a, b) in dense.items() if n not in folded}
+        own.append((_sketch(column, folded, batch.sites)[rows], factors))
+    if ranks.size > 1:
+        shares = ranks.gather(tree_map(Tensor.cpu, own))
+        own = [part for share in shares for part in share]
+    if not own:
+        return torch.zeros(0, 0)
+    side = max(sketch.shape[1] for sketch, _ in own)
+    sketches = torch.cat([F.pad(sketch, (0, side - sketch.shape[1])) for sketch, _ in own])
+    total = sketches @ sketches.T
+    for name, like in {name: pair for _, factors in own for name, pair in factors.items()}.items():
+        pairs = (
+            factors.get(name) or [x.new_zeros(len(sketch), x.shape[1]) for x in like]
+            for sketch, factors in own
+        )
         inputs, deltas = map(torch.cat, zip(*pairs, strict=True))
         total.addcmul_(inputs @ inputs.T, deltas @ deltas.T)
     return total

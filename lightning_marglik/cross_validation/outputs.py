@@ -63,13 +63,12 @@ class TrainingOutputs:
         self._terms = [(joined([t for _, t in group]), scales[group[0][0]]) for group in groups]
         outputs = [term.output.to(widest_float(device)) for term, _ in self._terms]
         self.own = torch.cat([output.flatten() for output in outputs])
-        errors = [term.likelihood.label_errors(term.output, term.target) for term, _ in self._terms]
-        self._free = torch.cat([each.flatten() for each in map(is_free, outputs, errors)])
-        self.constant = torch.cat([*map(_constant, outputs, errors)])
+        are_labels = [term.likelihood.has_labels for term, _ in self._terms]
+        self._free = torch.cat([each.flatten() for each in map(is_free, outputs, are_labels)])
+        self.constant = torch.cat([*map(_constant, outputs, are_labels)])
         self.rows = sum(map(len, outputs))
         self.terms = [term for term, _ in self._terms]
-        pairs = zip(self.terms, errors, strict=True)
-        values = [term.target.flatten().float() for term, each in pairs if each is None]
+        values = [t.target.flatten().float() for t in self.terms if not t.likelihood.has_labels]
         self.spread = torch.cat(values).nan_to_num().std().item() if values else None
         forms = {(place, term.output.shape[1:]) for place, term in found}
         is_vector = outputs[0][0].squeeze().ndim <= 1
@@ -132,9 +131,9 @@ def _unbounded(term: Term) -> Term:
     return replace(term, output=term.output.clamp(min=1e-8).log(), likelihood=Poisson())
 
 
-def _constant(output: Tensor, label_errors: Tensor | None) -> Tensor:
+def _constant(output: Tensor, has_labels: bool) -> Tensor:
     """The logits' means could be far enough out to leave no curvature."""
-    if label_errors is not None:
+    if has_labels:
         return output.new_zeros(output.numel())
     means = output.reshape(-1, output.shape[-1] if output.ndim > 1 else 1).mean(0)
     return means.repeat(output.numel() // len(means))

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.cross_validation.forgetting import Origin, forget
-from lightning_marglik.cross_validation.kernels import Kernel, by_matrix, by_products, gram
+from lightning_marglik.cross_validation.kernels import (
+    Kernel,
+    by_matrix,
+    by_products,
+    normalised,
+    table_gram,
+)
 from lightning_marglik.cross_validation.outputs import FOLDS, TrainingOutputs
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
@@ -60,7 +66,7 @@ class StandIn:
         seeds = [self.seed + 1009 * (repeat * draws + draw) for draw in range(draws)]
         with numerical_failures():  # Outputs may leave the likelihood's domain.
             if self.outputs.is_table and self.outputs.rows <= MOST_ROWS:
-                kernel = by_matrix(gram(self.drawn(seed), seed) for seed in seeds)
+                kernel = by_matrix(normalised(table_gram(self.drawn(x), x) for x in seeds))
             else:
                 kernel, left_out = by_products(self.drawn(seeds[0]), self.memory / 2), left_out[:1]
             return refit(self.outputs, kernel, left_out, is_searched)

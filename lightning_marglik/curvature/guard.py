@@ -48,11 +48,11 @@ def guarded(
             leaf = hyperparameter.value.detach().clone().requires_grad_()
             set_until_exit(stack, hyperparameter, "value", leaf)
         with torch.no_grad():
-            _share_running_statistics(model, ranks)
+            share_running_statistics(model, ranks)
             yield {name: stand_ins[objective.parameters[name]] for name in names}
 
 
-def _share_running_statistics(model: nn.Module, ranks: Ranks) -> None:
+def share_running_statistics(model: nn.Module, ranks: Ranks) -> None:
     """Each rank has its own until DDP's next broadcast. Checkpoints hold the first rank's."""
     if ranks.size > 1:
         buffers = [b for name, b in model.named_buffers() if name.endswith(("_mean", "_var"))]
@@ -72,9 +72,7 @@ def _use_plain_kernels(stack: ExitStack, model: nn.Module, device: torch.device)
         is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         stack.callback(torch.use_deterministic_algorithms, True, warn_only=is_lenient)
         torch.use_deterministic_algorithms(True, warn_only=True)
-    if any(
-        "weight_hh_l" in name for name, _ in model.named_parameters()
-    ):  # Also if it is scripted.
+    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
         set_until_exit(stack, torch.backends.mkldnn, "enabled", False)
         set_until_exit(stack, torch.backends.cudnn, "enabled", False)
     if device.type == "cuda":
@@ -87,8 +85,8 @@ def without_tf32() -> Iterator[None]:
     backends = torch.backends
     # Torch has two sets of switches. It refuses to read the older once they disagree, as they do if
     # the user has set the newer. Models read them too, so both are set wherever both can be read.
-    newer: list[Any] = [getattr(backends.cudnn, name, None) for name in ("conv", "rnn")]
-    newer = [*newer, backends.cuda.matmul, backends.mkldnn.matmul] if all(newer) else []  # type: ignore[attr-defined]
+    cudnn: Any = backends.cudnn
+    newer = cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul  # type: ignore[attr-defined]
     with ExitStack() as stack:
         for switch in newer:
             stack.callback(_put_back, switch, switch.fp32_precision)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.term import Term
 
 _FEATURE_BYTES = 2**27
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,14 +84,14 @@ class Passes:
             self._survey = self.surveyor.finish(self._sample.n_data, self._sample.ranks)
         return self._survey
 
-    def alongside(self, function: Callable[[list[Term]], T]) -> list[T]:
+    def alongside[T](self, function: Callable[[list[Term]], T]) -> list[T]:
         """What ``function`` makes of each batch's terms. The list fills as passes reach them."""
         results: list[T] = []
         self._riders.append((function, results))
         self.first()
         return results
 
-    def completed(self, results: list[T]) -> list[T]:
+    def completed[T](self, results: list[T]) -> list[T]:
         """Such a list, after running the batches that it lacks."""
         deque(self._from(len(results)), maxlen=0)
         return results

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,6 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.objective import Objective
 from lightning_marglik.term import Term
 
-K = TypeVar("K", bound=Hashable)
-R = TypeVar("R", bound=Root)
-
 
 class Curvature:
     """``G = Σ Jᵀ H J`` over a sample, scaled to the whole data set. Valid inside ``guarded``.
@@ -30,7 +27,6 @@ class Curvature:
         weights: The weights that the outputs depend on, by name.
         hyperparameters: The tensors in which an estimator owes the gradient, by name.
         ranks: Each holds a part of the sample.
-        places: The indices of this rank's batches that ``G`` is summed over.
         memory: What the estimator left in ``LogDet.memory`` at the run's previous update.
     """
 
@@ -39,7 +35,6 @@ class Curvature:
         self.sample = sample
         self.ranks = sample.ranks
         self.memory = sample.memory
-        self.places: Collection[int] = range(len(sample.batches))
         self.passes = Passes(objective, weights, sample)
         self._finders: dict[int, SiteFinder] = defaultdict(SiteFinder)
         self._scales: list[float] | None = None
@@ -108,28 +103,16 @@ class Curvature:
         unscaled._scales = [1.0]
         return unscaled
 
-    def thinned(self, examples: float) -> tuple["Curvature", float]:
-        """``G`` from evenly spaced batches with about that many examples, and their share of all.
-
-        Only sums over :meth:`batches` are thinned, and they are not scaled up to make up for it.
-        """
-        sizes = [batch.counted or 1 for batch in self.sample.batches]
-        total = sum(self.ranks.gather(sum(sizes)))
-        count = max(1, round(len(sizes) * min(1.0, examples / total)))
-        thinned = copy.copy(self)
-        thinned.places = {i * len(sizes) // count for i in range(min(count, len(sizes)))}
-        return thinned, sum(self.ranks.gather(sum(sizes[i] for i in thinned.places))) / total
-
     def without_hyperparameters(self) -> "Curvature":
         """The same ``G``, for an estimate that owes no gradient."""
         constant = copy.copy(self)
         constant.hyperparameters = {}
         return constant
 
-    def _each(self, make: Callable[..., R], kind: str, first_only: bool) -> Iterator[R]:
+    def _each[R: Root](self, make: Callable[..., R], kind: str, first_only: bool) -> Iterator[R]:
         scales = repeat(1.0) if first_only else self._scales or self.survey().scales
         draw = self._sign_stream()
-        for terms in [self.passes.first()] if first_only else self.passes.only(self.places):
+        for terms in [self.passes.first()] if first_only else self.passes:
             yield from (
                 make(
                     index, term, scale, self.weights, kind, draw(term) if kind == "fisher" else None
@@ -149,7 +132,7 @@ class Curvature:
         draw = partial(torch.randint, 2, generator=stream, device=device)
         return lambda term: draw(term.output.shape).to(term.output) * 2 - 1
 
-    def total(self, parts: Iterable[Mapping[K, Tensor]]) -> dict[K, Tensor]:
+    def total[K: Hashable](self, parts: Iterable[Mapping[K, Tensor]]) -> dict[K, Tensor]:
         """Sum dicts of tensors, one for each batch, over the batches and the ranks."""
         totals: dict[K, Tensor] = {}
         for part in parts:

@@ -5,35 +5,29 @@ from dataclasses import dataclass
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.products import has_second_derivative
 from lightning_marglik.estimators.base import LogDet, LogDetEstimator, Plan
-from lightning_marglik.estimators.calibrated import Calibrated
 from lightning_marglik.estimators.exact import Exact
 from lightning_marglik.estimators.example_space import row_length
 from lightning_marglik.estimators.kfac import KFAC
-from lightning_marglik.estimators.occasional import OccasionalExact, OccasionalKFAC
 from lightning_marglik.estimators.slq import SLQ
 from lightning_marglik.priors import Precision
 
-_EXACT_WORK = 5e9  # Multiplications: a fraction of a second on one core.
-_SLIGHT_WORK = 1e7  # Less than the pass over the sample that every update makes.
+# Multiplications, each about what the next estimator would cost for a problem of that size.
+_EXACT_WORK = 5e8
+_PRECISE_WORK = 2e10
+_INNER_COST = 100  # The gradient in a value inside the network takes a second pass for each row.
 _EXACT_OUTPUTS = 32
-_SLQ_WEIGHTS = 5_000_000
 
 
 @dataclass(kw_only=True)
 class Auto(LogDetEstimator):
     """Picks an estimator from the sizes of the model and the data, never from the clock.
 
-    1. :class:`Exact`, if that takes at most 5e9 multiplications and an example has at most 32
-       outputs. If it is ``frugal``, and that work is not slight, at a few of a run's updates.
-    2. If it is ``frugal``, :class:`KFAC` on the sampled Fisher, at a few of a run's updates.
-    3. :class:`KFAC` corrected now and then by :class:`SLQ`, if the sample holds nearly all
-       the data, there are at most 5 million weights, and no hyperparameter is inside the network.
-    4. Otherwise :class:`KFAC` on the sampled Fisher, which is an upper estimate.
+    It takes :class:`Exact` if that is cheap and an example has at most 32 outputs. Otherwise it
+    takes :class:`KFAC` on the sampled Fisher, which is an upper estimate.
 
     Attributes:
         precise: For a single estimate rather than an update: allow ``Exact`` 40 times the work,
-            and then take ``SLQ`` with its own defaults, whatever the size.
-        frugal: For a run that needs only the decay. The tuner sets it.
+            and then take :class:`SLQ` with its own defaults.
 
     Example:
         >>> import math, torch
@@ -46,7 +40,6 @@ class Auto(LogDetEstimator):
     """
 
     precise: bool = False
-    frugal: bool = False
 
     curvatures = ("ggn",)
 
@@ -57,26 +50,17 @@ class Auto(LogDetEstimator):
         return self._choice(curvature, 1.0).estimate(curvature, precision)
 
     def _choice(self, curvature: Curvature, growth: float) -> LogDetEstimator:
-        survey = curvature.survey()
-        memory = self.max_memory
-        if _exact_is_cheap(curvature, growth, _EXACT_WORK * (40 if self.precise else 1)):
-            is_occasional = self.frugal and not _exact_is_cheap(curvature, growth, _SLIGHT_WORK)
-            return (OccasionalExact if is_occasional else Exact)(max_memory=memory)
-        if self.frugal:
-            return OccasionalKFAC(curvature="fisher", max_memory=memory)
-        sees_all = 1.1 * growth * survey.n_examples >= survey.n_data
-        is_small = curvature.n_weights <= _SLQ_WEIGHTS
-        suits_slq = self.precise or (sees_all and is_small and not survey.inner)
-        if not (suits_slq and has_second_derivative(curvature)):
-            return KFAC(curvature="fisher", max_memory=memory)
-        if self.precise:
-            return SLQ(max_memory=memory)
-        return Calibrated(curvature="fisher", max_memory=memory)
+        if _exact_is_cheap(curvature, growth, _PRECISE_WORK if self.precise else _EXACT_WORK):
+            return Exact(max_memory=self.max_memory)
+        if self.precise and has_second_derivative(curvature):
+            return SLQ(max_memory=self.max_memory)
+        return KFAC(curvature="fisher", max_memory=self.max_memory)
 
 
 def _exact_is_cheap(curvature: Curvature, growth: float, work: float) -> bool:
     rows, examples = (growth * curvature.n_rows(kind) for kind in ("ggn", "fisher"))
     weights = curvature.n_weights
+    work /= _INNER_COST if curvature.survey().inner else 1
     if rows > _EXACT_OUTPUTS * examples or min(rows, weights) ** 2 * rows > work:
         return False
     return weights <= rows or rows * (rows + 100) * row_length(curvature) <= work

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from lightning_marglik.curvature import Curvature, Linearization
 from lightning_marglik.errors import NonFiniteError, SetupError, TooLargeError
 from lightning_marglik.priors import Precision
 
-Number = TypeVar("Number", float, Tensor)
 Statistics = dict[Any, Tensor]
 """Tensors under keys of the estimator's choosing."""
 
@@ -67,17 +66,13 @@ class LogDet:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a problem will be estimated. The tuner spaces its updates by the cost.
+    """How a problem will be estimated.
 
     Attributes:
         estimator: The one that does the work.
-        passes: Roughly how many training epochs over the sample one estimate takes.
-        overhead: What it takes whatever the sample's size, in examples trained on.
     """
 
     estimator: "LogDetEstimator"
-    passes: float = 25
-    overhead: float = 0
 
 
 @dataclass(kw_only=True)
@@ -187,7 +182,7 @@ class AdditiveEstimator(LogDetEstimator):
         return LogDet(value.item(), -slope * precision.values, gradient, by_input=by_input)
 
 
-def count_ratio(factor: Number, count: float, log_det: float) -> Number:
+def count_ratio[Number: (float, Tensor)](factor: Number, count: float, log_det: float) -> Number:
     """How effective parameters change if their precision is multiplied by ``factor``.
 
     Where the curvature's spectrum is a power law, they go as ``λ`` to the ``-count / log_det``.

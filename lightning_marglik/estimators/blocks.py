@@ -76,7 +76,7 @@ class Blocks(AdditiveEstimator):
                 each = sum(
                     site.inputs(slice(1)).shape[1:3].numel() for site in factored_sites(batch, name)
                 )
-                rows[name] += each * batch.shape[0] * len(curvature.places)
+                rows[name] += each * batch.shape[0] * len(curvature.sample.batches)
         ranks = self.ranks.gather(rows)
         few = [n for n in wide if 0 < sum(own[n] for own in ranks) < 0.8 * self.layers[n].sides[0]]
         return replace(self, by_rows=few)

@@ -42,8 +42,8 @@ class KFAC(LogDetEstimator):
     def prepare(self, curvature: Curvature, growth: float = 1.0) -> Plan:
         require_factors(curvature)
         require_right_gradients(curvature)
-        cubes = sum(groups * side**3 for groups, side in self.blocks(curvature).dense_factors())
-        return Plan(self, passes=2, overhead=cubes / (3 * curvature.n_weights))
+        self.blocks(curvature)  # It refuses factors that are too large.
+        return Plan(self)
 
     def estimate(self, curvature: Curvature, precision: Precision) -> LogDet:
         blocks = self.blocks(curvature).in_smaller_spaces(curvature)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ class Likelihood(nn.Module, ABC):
     A subclass defines :meth:`log_prob` and :meth:`hessian_root`. Both must be differentiable in
     any :class:`~lightning_marglik.Hyperparameter` that it holds.
     """
+
+    has_labels: ClassVar[bool] = False
+    """Whether the targets are labels. If so, it also defines :meth:`accuracy`."""
 
     @abstractmethod
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
@@ -65,19 +69,18 @@ class Likelihood(nn.Module, ABC):
             "Give the Term a fixed `weight`, or define `log_normalizer` on the likelihood."
         )
 
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        """Each observation's loss against its hard target, which a perfect fit makes zero.
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        """The target minus its prediction, in the shape of ``output``. A perfect fit has none.
 
-        The tuner reads from it how strongly training is already regularised.
+        The tuner reads from their squares how closely the network fits. By default they are the
+        slope of :meth:`log_prob`, which is just that for cross-entropy and for a squared error.
         """
-        return -self.log_prob(output, target)
-
-    def label_errors(self, output: Tensor, target: Tensor) -> Tensor | None:
-        """Each hard label minus its predicted probability, if the targets are labels."""
-        return None
+        with torch.enable_grad():
+            leaf = output.detach().requires_grad_()
+            return torch.autograd.grad(self.log_prob(leaf, target).sum(), leaf)[0]
 
     def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
-        """The share of those labels that the output predicts, for the report."""
+        """The share of the labels that the output predicts, for the report."""
         return output.new_tensor(torch.nan)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class Bernoulli(Likelihood):
         tensor(0.6931)
     """
 
+    has_labels = True
+
     def __init__(self, *, pos_weight: float | Sequence[float] | Tensor = 1.0) -> None:
         super().__init__()
         self.pos_weight = pos_weight
@@ -38,10 +40,7 @@ class Bernoulli(Likelihood):
         tempered = torch.logaddexp(power * F.logsigmoid(output), power * F.logsigmoid(-output))
         return torch.add(*self._shares(output, target)) * tempered
 
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        return -self.log_prob(output, target > 0.5)
-
-    def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
         return paired(output, target > 0.5) - output.sigmoid()
 
     def accuracy(self, output: Tensor, target: Tensor) -> Tensor:

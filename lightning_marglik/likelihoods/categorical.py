@@ -45,10 +45,6 @@ class Categorical(OverClasses):
         logits, labels, _ = self.read(output, target)
         return self._counted(labels, logits).dot(logits.log_softmax(-1))
 
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        logits, labels, _ = self.read(output, target)
-        return -labels.hardened().times(current(self.weight, output)).dot(logits.log_softmax(-1))
-
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         logits, labels, dim = self.read(output, target)
         scale = self._counted(labels, logits).total[..., None].sqrt()

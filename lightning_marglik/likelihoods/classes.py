@@ -17,6 +17,8 @@ class OverClasses(Likelihood):
             shape tells ``(batch, classes, ...)`` from ``(batch, ..., classes)``.
     """
 
+    has_labels = True
+
     def __init__(self, *, ignore_index: int = -100, class_dim: int | None = None) -> None:
         super().__init__()
         self.ignore_index = ignore_index
@@ -56,10 +58,10 @@ class OverClasses(Likelihood):
                 "network, or return the logits from `marglik_step`."
             )
 
-    def label_errors(self, output: Tensor, target: Tensor) -> Tensor:
-        logits, labels, _ = self.read(output, target)
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        logits, labels, dim = self.read(output, target)
         hard = labels.hardened()
-        return hard.added_to(logits.softmax(-1) * -hard.shares)
+        return hard.added_to(logits.softmax(-1) * -hard.shares).movedim(-1, dim)
 
     def accuracy(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)

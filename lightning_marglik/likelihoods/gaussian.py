@@ -54,11 +54,9 @@ class Gaussian(Likelihood):
         return has_large_mean(target)
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
-        log_std = self._std_for(output).log()
-        return -self.misfit(output, target) - log_std - math.log(2 * math.pi) / 2
-
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        return ((paired(output, target) - output) / self._std_for(output)).square() / 2
+        std = self._std_for(output)
+        squares = ((paired(output, target) - output) / std).square()
+        return -squares / 2 - std.log() - math.log(2 * math.pi) / 2
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         return self._std_for(output).reciprocal().mul

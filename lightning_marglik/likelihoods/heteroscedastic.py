@@ -27,10 +27,9 @@ class Heteroscedastic(Likelihood):
         squares, log_variance = _standardised(output, target)
         return -(squares + log_variance + math.log(2 * math.pi)) / 2
 
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        """It has the gradient of the loss. The variance's own cost has no zero, and is left out."""
-        squares, log_variance = _standardised(output, target)
-        return (squares + log_variance - log_variance.detach()) / 2
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        mean = output[..., 0]
+        return torch.stack([paired(mean, target) - mean, torch.zeros_like(mean)], -1)
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         precision = torch.exp(-output[..., 1])

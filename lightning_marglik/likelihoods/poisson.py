@@ -27,9 +27,8 @@ class Poisson(Likelihood):
         counts = paired(output, target)
         return self._unnormalized(output, counts) - torch.lgamma(counts + 1)
 
-    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
-        counts = paired(output, target)
-        return torch.xlogy(counts, counts) - counts - self._unnormalized(output, counts)
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        return paired(output, target) - (output.exp() if self.log_input else output)
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         return ((output / 2).exp() if self.log_input else (output + _LEAST_RATE).rsqrt()).mul

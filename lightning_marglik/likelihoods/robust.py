@@ -43,6 +43,10 @@ class AroundTheOutput(Likelihood):
         self.scale = positive_setting(scale, 1.0, "`scale`")
 
     @abstractmethod
+    def misfit(self, output: Tensor, target: Tensor) -> Tensor:
+        """Each observation's loss, which a perfect fit makes zero."""
+
+    @abstractmethod
     def log_width(self, scale: Tensor) -> Tensor:
         """The logarithm of ``∫ exp(-misfit) dy``."""
 
@@ -55,6 +59,9 @@ class AroundTheOutput(Likelihood):
         spread = (target - target.median()).abs().mean()
         if self._has_default_scale and isinstance(self.scale, Hyperparameter) and spread > 0:
             self.scale.value.fill_(self._scale_at(spread.item()))
+
+    def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        return paired(output, target) - output
 
     def is_far_from_zero(self, target: Tensor) -> bool:
         return has_large_mean(target)

@@ -62,7 +62,7 @@ class Attributes:
         for path, module in modules.items():
             self._traced = lambda tensor, module=module: traced(tensor, module)
             own = buffers = parts = None
-            if not isinstance(module, Hyperparameter | Likelihood | torch.jit.ScriptModule):
+            if not isinstance(module, Hyperparameter | Likelihood):
                 own = self._items(vars(module))
                 if not is_standard(module):
                     buffers, parts = self._items(module._buffers), dict(module._modules)

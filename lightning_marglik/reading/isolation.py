@@ -74,21 +74,11 @@ class _Isolation:
             return tuple(items) if type(value) is tuple and _differ(items, value) else value
         elif type(value) in COPIED:
             return copy.deepcopy(value)
-        elif isinstance(value, torch.jit.ScriptModule):
-            self._enter_script(value)
         elif isinstance(value, Likelihood):  # It may remember where its classes are.
             self.substitute(value._modules)
         elif isinstance(value, nn.Module) or is_own(value, self._packages):
             self.substitute(getattr(value, "__dict__", None))
         return value
-
-    def _enter_script(self, module: nn.Module) -> None:
-        """A scripted module keeps its tensors outside its ``__dict__``."""
-        held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        for name, tensor in held:
-            set_until_exit(self._stack, module, name, self.substitute(tensor))
-        for child in module.children():
-            self.substitute(child)
 
 
 def packages_of(modules: Iterable[nn.Module]) -> set[str]:

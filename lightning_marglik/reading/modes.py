@@ -74,8 +74,6 @@ def by_path(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def is_standard(module: nn.Module) -> bool:
     """Whether it is one of torch's own layers, whose eval mode can be trusted."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return hasattr(nn, module.original_name)
     source = getattr(type(module).forward, "__module__", "") or ""
     return isinstance(module, _NormBase) or (source.startswith("torch.") and not _is_bare(module))
 

@@ -1,32 +1,29 @@
 """The decay in force on each weight, derived from the state."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
-from lightning_marglik.ranks import Ranks
-from lightning_marglik.tuning import rules
+from lightning_marglik.tuning import policy
+from lightning_marglik.tuning.dosing import Weight
 from lightning_marglik.tuning.optimizers import (
     Group,
-    Kind,
     coupled_decay,
     decay_of,
     innermost,
-    kind_of,
-    lacks_momentum,
-    log_divisors,
+    is_coupled,
     rate_of,
 )
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
 
 _NEARLY_NONE = 1e-30  # At exactly zero, LARS and LAMB would turn their trust ratio off.
-_STABLE = 0.01  # Of a weight, in a plain step. Momentum carries that up to a hundred times further.
 
 
 class Slot(NamedTuple):
@@ -36,7 +33,6 @@ class Slot(NamedTuple):
     weight: Tensor
     optimizer: Optimizer
     group: Group
-    kind: Kind
 
 
 class Amounts(NamedTuple):
@@ -45,10 +41,6 @@ class Amounts(NamedTuple):
     own: float  # The ``weight_decay`` that its optimizer steps with.
     penalty: float = 0.0  # Times its offset from the prior's mean, is added to its gradient.
     shrink: float = 0.0  # Times the learning rate and that offset, is taken from the weight itself.
-
-    def added(self, divisor: float) -> float:
-        """The coupled decay that the last two amount to, where a gradient has this ``divisor``."""
-        return self.penalty + self.shrink * divisor
 
 
 class Change(NamedTuple):
@@ -75,22 +67,22 @@ class Decay:
         self.settings = settings
         self.parameters = parameters
         self.optimizers = optimizers
-        self.is_deep = sum(parameters[name].ndim > 1 for name in state.covered) > 1
-        self._scale = state.loss.per_nat * settings.temperature / state.n_observations
+        scale = state.loss.per_nat * settings.temperature / state.n_observations
         self._names = {parameters[name]: name for name in state.covered if not settings.is_fixed}
-        self._scale_free = state.scale_free
         prior = state.prior
         if not state.is_tuned and settings.prior_precision is not None:
             prior = prior.at(settings.prior_precision, state.covered)
         elif not state.is_tuned:
             decays, group_of = coupled_decay(optimizers), prior.precision.group_of
-            own = {name: decays.get(parameters[name], 0) / self._scale for name in group_of}
+            own = {name: decays.get(parameters[name], 0) / scale for name in group_of}
             names = sorted(filter(own.get, own), key=own.__getitem__)  # A group takes its largest.
             prior = prior.at({prior.names[group_of[name]]: own[name] for name in names}, names)
         self.state = replace(state, prior=prior)
-        self._wanted = self._as_decays(prior.precision.values)
+        penalties = (scale * prior.precision.values).tolist()
+        self._wanted = {name: penalties[i] for name, i in prior.precision.group_of.items()}
         self._layout: object = None
         self._alike: list[list[Slot]] = []
+        self._groups: list[tuple[Slot, dict[str, Tensor]]] = []
 
     def under(self, state: State, optimizers: Sequence[Optimizer]) -> "Decay":
         """The same run's decay, under another state."""
@@ -102,28 +94,19 @@ class Decay:
         has_decay = any(decay_of(group) for _, group in groups)
         for optimizer, group in groups:
             if not (has_decay and group.get("weight_decay") == 0):
-                kind = kind_of(optimizer, group)
                 for weight in group["params"]:
                     if weight in self._names:
-                        yield Slot(self._names[weight], weight, optimizer, group, kind)
+                        yield Slot(self._names[weight], weight, optimizer, group)
 
     def alike(self) -> list[list[Slot]]:
-        """The slots, in lists that have the same amounts. It is kept while the groups stay."""
-        groups = [group for each in self.optimizers for group in each.param_groups]
-        layout = [(id(group), len(group["params"]), not decay_of(group)) for group in groups]
-        if layout != self._layout:
-            lists: dict[Hashable, list[Slot]] = {}
-            for slot in self.slots():
-                divisor = self.state.dose.divisors.get(slot.name)
-                key = (
-                    id(slot.group),
-                    self._wanted[slot.name],
-                    divisor,
-                    slot.name in self._scale_free,
-                )
-                lists.setdefault(key, []).append(slot)
-            self._layout, self._alike = layout, list(lists.values())
+        """The slots, in lists that have the same amounts."""
+        self._arrange()
         return self._alike
+
+    def groups(self) -> list[tuple[Slot, dict[str, Tensor]]]:
+        """For each of the optimizers' groups, its first slot and all of its slots' weights."""
+        self._arrange()
+        return self._groups
 
     def exempt(self) -> list[str]:
         """The covered matrices that :meth:`slots` leaves out."""
@@ -131,99 +114,93 @@ class Decay:
         return [name for w, name in self._names.items() if w.ndim > 1 and name not in decayed]
 
     def amounts(self, slot: Slot) -> Amounts:
-        """A weight's decay. Short of the whole prior, it is between its own and the evidence's."""
-        dose = self.state.dose
+        """A weight's decay. What is added shrinks it as AdamW would, under any optimizer."""
         own = decay_of(slot.group)
-        if dose.is_whole:
+        if self.state.dose.is_whole:
             return Amounts(min(own, _NEARLY_NONE), penalty=self._wanted[slot.name])
-        if dose.fraction is None:
-            return Amounts(own)
-        unit = self.unit(slot)
-        wanted = self._wanted[slot.name] / (unit or 1)
-        has_mean = bool(self.state.prior.mean)
-        counted = own if unit and not has_mean else 0.0
-        change = rules.change_in_decay(counted, wanted, dose.fraction, dose.ceiling)
-        if slot.name in self._scale_free:
-            change = rules.change_for_scale_free(change, dose.scale_free_share)
+        change = self.state.dose.changes.get(slot.name, 0.0)
         if change <= 0:
-            return Amounts(own + change)
-        divisor = dose.divisors.get(slot.name, 0.0)
-        if not divisor and slot.kind is not Kind.UNKNOWN:
-            return Amounts(own, penalty=change)
-        has_momentum = not lacks_momentum(slot.group)
-        allowance = rules.shrink_allowance(has_momentum, has_mean, slot.kind is Kind.COUPLED)
-        most = allowance * dose.fastest_shrink / max(rate_of(slot.group), 1e-30)
-        penalty = min(change * (unit or 1), divisor and most * divisor)
-        penalty = rules.if_worthwhile(penalty, counted * (unit or 1), has_momentum)
-        if slot.kind is Kind.DECOUPLED or (slot.kind is Kind.COUPLED and dose.decouples):
-            return Amounts(own, shrink=penalty / divisor)
-        return Amounts(own, penalty=penalty)
+            return Amounts(max(own + change, min(own, _NEARLY_NONE)))
+        return Amounts(own, shrink=change * self._unit(slot))
+
+    def as_penalty(self, slot: Slot) -> float:
+        """The L2 coefficient that pulls as hard as what the tuner adds to a weight's decay."""
+        amounts = self.amounts(slot)
+        return amounts.penalty + amounts.shrink / self._gain(slot)
 
     def by_input(self, slot: Slot) -> Tensor:
         """The further penalty on each input of a weight that has ratios, within a stable step."""
-        dose = self.state.dose
-        haste = 1 if dose.is_whole else self.state.inputs.haste.get(slot.name, 0)
+        haste = 1 if self.state.dose.is_whole else self.state.inputs.haste.get(slot.name, 0)
         excess = haste * (self.state.prior.precision.ratios[slot.name] - 1)
-        most = math.inf if slot.name in dose.divisors else _STABLE / max(rate_of(slot.group), 1e-30)
+        most = policy.FASTEST_BY_INPUT / max(rate_of(slot.group) * self._gain(slot), 1e-30)
         return (self._wanted[slot.name] * excess).clamp(max=most).to(slot.weight)
 
-    def unit(self, slot: Slot, divisors: Mapping[str, float] | None = None) -> float | None:
-        """The coupled decay that the optimizer's ``weight_decay=1`` amounts to, if it is known."""
-        divisors = self.state.dose.divisors if divisors is None else divisors
-        return {Kind.UNKNOWN: None, Kind.COUPLED: 1.0}.get(slot.kind, divisors.get(slot.name))
+    def weights(
+        self, sizes: Mapping[str, float], peaks: Mapping[str, float], last: str | None
+    ) -> dict[str, Weight]:
+        """What the rule needs to know of each weight.
+
+        Args:
+            sizes: The weights' squared distances from the prior's mean.
+            peaks: The highest learning rate that each of the optimizers' groups has had.
+            last: The matrix that the network applies last.
+        """
+        state, found = self.state, {}
+        for first, group in self.groups():
+            unit, peak = self._unit(first), peaks.get(first.name) or math.inf
+            is_sgd = isinstance(innermost(first.optimizer), SGD)
+            fastest = policy.FASTEST_UNDER_SGD if is_sgd else policy.FASTEST
+            for name in filter(sizes.__contains__, group):
+                found[name] = Weight(
+                    size=sizes[name],
+                    own=0.0 if state.prior.mean else decay_of(first.group),
+                    change=state.dose.changes.get(name, 0.0),
+                    wanted=self._wanted[name] * self._gain(first) / unit,
+                    bearable=(policy.FASTEST_LAST_LAYER if name == last else fastest) / unit / peak,
+                    may_fall=name not in state.scale_free,
+                )
+        return found
 
     def by_group(self) -> dict[str, Change]:
-        """In each group, the decay of the weights that the tuner has changed most."""
-        changes: dict[str, list[Change]] = {}
+        """In each of the prior's groups, the decay of the element whose change is the median."""
+        members: dict[str, list[tuple[Change, int]]] = {}
+        gains = self.state.dose.gains
         for slot in self.slots():
-            amounts = self.amounts(slot)
-            unit = self.unit(slot)
-            key = self._key(slot)
-            kept = amounts.own if amounts.own > _NEARLY_NONE else 0.0
-            added = amounts.added(self.state.dose.divisors.get(slot.name, 0))
-            now = kept + (added / unit if unit else 0)
-            changes.setdefault(key, []).append(Change(decay_of(slot.group), now))
-            if amounts.penalty and not unit:
-                changes.setdefault(f"{key}/penalty", []).append(Change(0.0, amounts.penalty))
-        return {
-            key: max(members, key=lambda change: (abs(change.now - change.own), change.own))
-            for key, members in changes.items()
-        }
+            own = self.amounts(slot).own
+            added = self.as_penalty(slot) * self._gain(slot) / self._unit(slot)
+            key, size = self._key(slot), slot.weight.numel()
+            if self.amounts(slot).penalty and not (
+                slot.name in gains or is_coupled(slot.optimizer, slot.group)
+            ):
+                members.setdefault(f"{key}/penalty", []).append((Change(0.0, added), size))
+                added = 0.0  # It has no size in the optimizer's units until a gain is measured.
+            change = Change(decay_of(slot.group), own * (own > _NEARLY_NONE) + added)
+            members.setdefault(key, []).append((change, size))
+        return {key: _median(each) for key, each in members.items()}
 
-    def measure_divisors(self, ranks: Ranks) -> dict[str, float]:
-        """One for each group in each optimizer: the geometric mean over its weights, by ``θ²``."""
-        keys = {}
-        sums: dict[str, Tensor] = {}
+    def in_force(self) -> dict[str, float]:
+        """The same decays alone."""
+        return {key: change.now for key, change in self.by_group().items()}
+
+    def _gain(self, slot: Slot) -> float:
+        return self.state.dose.gains.get(slot.name, 1.0)
+
+    def _unit(self, slot: Slot) -> float:
+        """What the optimizer's ``weight_decay=1`` amounts to as one of AdamW's."""
+        return self._gain(slot) if is_coupled(slot.optimizer, slot.group) else 1.0
+
+    def _arrange(self) -> None:
+        """Sort the slots again, if the optimizers' groups have changed."""
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        layout = [(id(group), len(group["params"]), not decay_of(group)) for group in groups]
+        if layout == self._layout:
+            return
+        alike: dict[Hashable, list[Slot]] = {}
+        by_group: dict[int, tuple[Slot, dict[str, Tensor]]] = {}
         for slot in self.slots():
-            key = keys[slot.name] = self._key(slot)
-            sums[key] = sums.get(key, 0) + log_divisors(slot.optimizer, slot.group, slot.weight)
-        means = {key: (a / b).exp().item() for key, (a, b) in ranks.sum_each(sums).items()}
-        return {name: means[key] for name, key in keys.items() if 0 < means[key] < math.inf}
-
-    def is_changed(self) -> bool:
-        """Whether any weight's decay is other than the user's own."""
-        return any(self.amounts(slot) != Amounts(decay_of(slot.group)) for slot in self.slots())
-
-    @torch.no_grad()
-    def fraction_of(self, precision: Tensor, divisors: Mapping[str, float]) -> float:
-        """The penalty that this decay amounts to, over that of ``precision``."""
-        prior = self.state.prior
-        slots = list(self.slots())
-        slots = [slot for slot in slots if slot.name not in self._scale_free] or slots
-        offsets = prior.offsets({slot.name: slot.weight for slot in slots}).values()
-        squares = [offset.float().square().sum() for offset in offsets]
-        decays = self._as_decays(precision)
-        present = wanted = 0.0
-        for slot, square in zip(slots, torch.stack(squares).tolist() if slots else [], strict=True):
-            amounts = self.amounts(slot)
-            own = 0.0 if prior.mean else amounts.own * (self.unit(slot, divisors) or 0)
-            present += square * (amounts.added(divisors.get(slot.name, 0)) + own)
-            wanted += square * decays[slot.name]
-        return present / wanted if wanted else 0.0
-
-    def _as_decays(self, precision: Tensor) -> dict[str, float]:
-        values = (self._scale * precision).tolist()
-        return {name: values[i] for name, i in self.state.prior.precision.group_of.items()}
+            alike.setdefault((id(slot.group), self.amounts(slot)), []).append(slot)
+            by_group.setdefault(id(slot.group), (slot, {}))[1][slot.name] = slot.weight
+        self._layout, self._alike, self._groups = layout, [*alike.values()], [*by_group.values()]
 
     def _key(self, slot: Slot) -> str:
         prior = self.state.prior
@@ -231,3 +208,10 @@ class Decay:
         key = "weight_decay" + group.removeprefix("prior_precision")
         classes = {type(innermost(optimizer)) for optimizer in self.optimizers}
         return f"{key}/{type(innermost(slot.optimizer)).__name__}" if len(classes) > 1 else key
+
+
+def _median(members: list[tuple[Change, int]]) -> Change:
+    """Of changes that each hold for so many elements."""
+    members = sorted(members, key=lambda member: (member[0].now - member[0].own, member[0].own))
+    counts = list(accumulate(count for _, count in members))
+    return members[bisect_left(counts, counts[-1] / 2)][0]

@@ -16,7 +16,7 @@ from lightning_marglik.estimators import LogDet
 from lightning_marglik.hyperparameters import Hyperparameter
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.objective import Objective
-from lightning_marglik.tuning import rules
+from lightning_marglik.tuning import policy
 from lightning_marglik.tuning.settings import Settings
 from lightning_marglik.tuning.state import State
 
@@ -81,7 +81,7 @@ class HyperOptimizer:
             reach = _reach(h, present[name])
             if name in held:
                 gain = held[name] - costs.get(name, 0) / 2
-                strides[name] = rules.stride(last.get(name), gain, reach)
+                strides[name] = _stride(last.get(name), gain, reach)
             limits[name] = _limits(h, present[name], abs(strides.get(name, reach)))
             self._leaves[name].copy_(h.to_leaf(present[name]))
 
@@ -118,7 +118,7 @@ class HyperOptimizer:
         groups = [
             {"lr": _reach(h, h.value), "betas": (0.0, 0.0), "eps": 1e-30}
             if name in self.inner
-            else {"lr": _reach(h, h.value) / 50}
+            else {"lr": _reach(h, h.value) * policy.HYPER_RATE}
             for name, h in self._stepped.items()
         ]
         return torch.optim.Adam(g | {"params": [x]} for g, x in zip(groups, leaves, strict=True))
@@ -127,9 +127,22 @@ class HyperOptimizer:
 def _reach(hyperparameter: Hyperparameter, value: Tensor) -> float:
     """How far one update may move a leaf."""
     if hyperparameter.positive:
-        return math.log(rules.MOST_FACTOR)
+        return math.log(policy.MOST_FACTOR)
     low, high = hyperparameter.bounds
     return (high - low if math.isfinite(high - low) else max(1, value.abs().max().item())) / 4
+
+
+def _stride(last: Tensor | None, slope: Tensor, reach: float) -> Tensor:
+    """How far, and which way, a value inside the network moves (Riedmiller and Braun, 1993).
+
+    The weights have yet to adapt to the move, so its slope's size says little. The stride grows
+    while the slope keeps its sign, and is halved when that turns.
+    """
+    least, first, most = (reach * share for share in policy.STRIDES)
+    if last is None:
+        return torch.full_like(slope, first).copysign(slope)
+    size = last.to(slope).abs() * torch.where(last.to(slope) * slope > 0, *policy.STRIDE_FACTORS)
+    return size.clamp(least, most).copysign(slope)
 
 
 def _limits(h: Hyperparameter, value: Tensor, reach: Any) -> tuple[Tensor, Tensor]:

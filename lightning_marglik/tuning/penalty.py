@@ -1,17 +1,19 @@
 """Bring the decay in force to each optimizer step, exactly once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.tuning.decay import Decay, Slot
-from lightning_marglik.tuning.optimizers import Override, decay_of, innermost
+from lightning_marglik.tuning.gauge import Decays, Gauge
+from lightning_marglik.tuning.optimizers import Override, decay_of, innermost, is_coupled, rate_of
 
 _IN_THE_LOSS = "Add `tuner.penalty()` to the loss that `training_step` backpropagates."
 
@@ -21,12 +23,14 @@ class Penalty:
 
     Attributes:
         decay: The one in force. An update replaces it.
+        gauge: It is shown every step.
     """
 
-    def __init__(self, decay: Decay) -> None:
+    def __init__(self, decay: Decay, gauge: Gauge) -> None:
         self.decay = decay
+        self.gauge = gauge
         self._in_loss: set[Tensor] = set()
-        self._applied = False
+        self._applied = self._was_in_loss = False
         self._depth = 0
         self._is_in_a_batch = False  # `lr_find` steps the optimizers with no callbacks.
         self._override: Override | None = None
@@ -37,8 +41,7 @@ class Penalty:
         """``½ Σ decay × ‖θ - mean‖²``. Weights that it is backpropagated to get no second one."""
         if not (slots := list(self.decay.slots())):
             return torch.zeros(())
-        divisors = self.decay.state.dose.divisors
-        decays = [self.decay.amounts(slot).added(divisors.get(slot.name, 0)) for slot in slots]
+        decays = [self.decay.as_penalty(slot) for slot in slots]
         squares = torch.stack(
             [at_least_float32(offset).square().sum() for offset in self._offsets(slots)]
         )
@@ -55,10 +58,32 @@ class Penalty:
     def add(self, optimizer: Optimizer, scaler: Any) -> None:
         """Decay the weights of ``optimizer``. A fused one gets gradients that ``scaler`` scaled."""
         self._applied = True
+        is_scaled = _has_scaled_gradients(optimizer, scaler)
+        self._decay(optimizer, scaler.scale if is_scaled else list)
+        # `get_scale` would wait for a GPU.
+        self._show(optimizer, scaler._get_scale_async() if is_scaled else None)
+
+    def gains(self) -> dict[str, float]:
+        """Each weight's, as now measured. One that has not moved keeps its last."""
+        state = self.decay.state
+        gains = dict(state.dose.gains)
+        amounts = {slot.name: self.decay.amounts(slot) for slot in self.decay.slots()}
+        shrinks = {} if self._was_in_loss else {name: x.shrink for name, x in amounts.items()}
+        for first, group in self.decay.groups():
+            own = amounts[first.name].own
+            coupled = own * is_coupled(first.optimizer, first.group)
+            if gain := self.gauge.gain(
+                group, Decays(coupled, own - coupled, shrinks, state.prior.mean)
+            ):
+                gains |= dict.fromkeys(group, gain)
+        return gains
+
+    def _decay(self, optimizer: Optimizer, scaled: Callable[[list[Tensor]], list[Tensor]]) -> None:
         stepped = {
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         }
         due = stepped - self._in_loss
+        self._was_in_loss = bool(self._in_loss)
         self._in_loss -= stepped
         lists = [[slot for slot in alike if slot.weight in due] for alike in self.decay.alike()]
         slots = [slot for alike in lists for slot in alike]
@@ -68,8 +93,6 @@ class Penalty:
             raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
         if self.decay.state.dose.is_whole:
             _make_gradients_dense(slots)
-        unscales = getattr(optimizer, "_step_supports_amp_scaling", False)  # As GradScaler asks.
-        scaled = scaler.scale if scaler and unscales else list  # `get_scale` would wait for a GPU.
         changes = []  # All are worked out first, from the weights and the gradients as they are.
         for alike in filter(None, ([s for s in x if s.weight.grad is not None] for x in lists)):
             amounts = self.decay.amounts(alike[0])
@@ -77,7 +100,7 @@ class Penalty:
             if amounts.penalty:
                 changes.append((_gradients(alike), scaled(reach), amounts.penalty))
             if amounts.shrink:
-                rate = float(alike[0].group["lr"])
+                rate = rate_of(alike[0].group)
                 changes.append(([slot.weight for slot in alike], reach, -amounts.shrink * rate))
             for slot in self._with_ratios(alike):
                 further = self.decay.by_input(slot) * self._reach([slot])[0]
@@ -120,6 +143,11 @@ class Penalty:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
 
+    def _show(self, optimizer: Optimizer, scale: Tensor | None) -> None:
+        for first, group in self.decay.groups():
+            if innermost(first.optimizer) is innermost(optimizer):
+                self.gauge.note(group, rate_of(first.group), scale)
+
     def _with_ratios(self, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if slot.name in self.decay.state.prior.precision.ratios]
 
@@ -127,20 +155,9 @@ class Penalty:
         return [*self.decay.state.prior.offsets({s.name: s.weight for s in slots}).values()]
 
     def _reach(self, slots: Sequence[Slot]) -> list[Tensor]:
-        """The offsets to decay. Short of the whole prior, only where this step has a gradient.
-
-        Nothing would hold the others, such as an embedding's unseen rows, against the decay.
-        """
-        if self.decay.state.dose.is_whole:
-            return self._offsets(slots)
-        offsets, gradients = self._offsets(slots), _gradients(slots)
-        if any(gradient.is_sparse for gradient in gradients):
-            pairs = zip(offsets, gradients, strict=True)
-            return [x.sparse_mask(g.coalesce()) if g.is_sparse else x * g.bool() for x, g in pairs]
-        reach = torch._foreach_sign(gradients)
-        torch._foreach_abs_(reach)
-        torch._foreach_mul_(reach, offsets)
-        return list(reach)
+        """The offsets to decay. A sparse gradient's step reaches only its own rows."""
+        pairs = zip(self._offsets(slots), _gradients(slots), strict=True)
+        return [x.sparse_mask(g.coalesce()) if g.is_sparse else x for x, g in pairs]
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._is_in_a_batch:
@@ -163,6 +180,9 @@ class Penalty:
             return
         has_seen_it_all = self._depth == 0
         self._resume()
+        if has_seen_it_all and not self._applied:
+            self._was_in_loss = True
+            self._show(optimizer, None)
         if (
             has_seen_it_all
             and not self._applied
@@ -173,6 +193,13 @@ class Penalty:
         ):
             raise SetupError(f"A raw optimizer steps without telling callbacks. {_IN_THE_LOSS}")
         self._applied = False
+
+
+def _has_scaled_gradients(optimizer: Optimizer, scaler: Any) -> bool:
+    """A fused optimizer unscales them in its step, unless the user's code has done so."""
+    if not (scaler and scaler.is_enabled()):
+        return False
+    return scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY
 
 
 def _gradients(slots: Sequence[Slot]) -> list[Tensor]:

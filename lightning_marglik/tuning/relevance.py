@@ -1,8 +1,4 @@
-"""A precision for each input of a layer: automatic relevance determination (MacKay, 1994).
-
-Its leans are here, each with its reason. Their constants were chosen on the tasks of
-``benchmarks/relevance.py``, with seeds that it does not report.
-"""
+"""A precision for each input of a layer: automatic relevance determination (MacKay, 1994)."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,20 +10,14 @@ from torch import Tensor
 from lightning_marglik.errors import SetupError
 from lightning_marglik.laplace import Measurement
 from lightning_marglik.priors import layer_of
-from lightning_marglik.residuals import Residuals
-from lightning_marglik.tuning import rules
+from lightning_marglik.residuals import Fit
+from lightning_marglik.tuning import policy
+from lightning_marglik.tuning.fixed_points import toward
 from lightning_marglik.tuning.state import Inputs, State
-
-_MOST_RATIO = 1e4
-_SWEEP_RATIO = 300
-_IDLE_SHARES = (0.47, 0.62)  # From which a sweep begins, and at which it is whole.
-_SPARED_UNITS = 0.45
-_UNUSED = 0.01  # Of the mean unit's effective parameters.
-_MOST_HASTE = 100
 
 
 def with_new_ratios(
-    state: State, measurement: Measurement, residuals: Residuals, saliency: Mapping[str, Tensor]
+    state: State, measurement: Measurement, fit: Fit, saliency: Mapping[str, Tensor]
 ) -> State:
     """Move each input's precision toward MacKay's fixed point. With a ``saliency``, sweep too."""
     evidence, by_input, inputs = measurement.evidence, measurement.log_det.by_input, state.inputs
@@ -43,11 +33,11 @@ def with_new_ratios(
     for name, squares in measurement.input_squares.items():
         counts, is_hidden = by_input[name].clamp(min=0), name in inputs.hidden
         target = (ratios_of_units if is_hidden else ratios_of_features)(counts, squares.to(counts))
-        ratios[name] = (rules.toward(ratios[name], target) + raised.get(name, 0)).clamp(
-            1, _MOST_RATIO
+        ratios[name] = (toward(ratios[name], target) + raised.get(name, 0)).clamp(
+            1, policy.MOST_RATIO
         )
         relevance[name] = (counts / ratios[name]).flatten()
-        haste[name] = haste_for(residuals, evidence.n_weights / total if is_hidden else None)
+        haste[name] = haste_for(fit, evidence.n_weights / total if is_hidden else None)
     inputs = Inputs(inputs.hidden, relevance, haste, inputs.is_swept or bool(saliency))
     return replace(state, prior=state.prior.with_ratios(ratios), inputs=inputs)
 
@@ -79,26 +69,27 @@ def ratios_of_units(counts: Tensor, squares: Tensor) -> Tensor:
 
     Units can stand in for each other, so against the strongest all but a few would be given up.
     """
-    precisions = (counts / squares).where(counts > _UNUSED * counts.mean(), torch.inf)
-    middle = precisions.flatten().sort().values[int(_SPARED_UNITS * (precisions.numel() - 1))]
+    precisions = (counts / squares).where(counts > policy.DEAD_UNIT * counts.mean(), torch.inf)
+    middle = precisions.flatten().sort().values[int(policy.SPARED_UNITS * (precisions.numel() - 1))]
     return precisions / middle
 
 
-def haste_for(residuals: Residuals, weights_per_count: float | None) -> float:
+def haste_for(fit: Fit, weights_per_count: float | None) -> float:
     """What an input's further decay is multiplied by, short of the whole prior.
 
     A short run would end long before an idle input's weights had come down to their optimum. But a
     classifier loses accuracy if its features' decay is fast. A hidden unit can be given up the
-    sooner, the more weights the network has for each effective parameter, unless it is deep.
+    sooner, the more weights the network has for each effective parameter.
     """
     if weights_per_count is not None:
-        return min(_MOST_HASTE, (weights_per_count / 20) ** 2) * rules.ceiling(residuals, backed=1)
-    return 3.0 if residuals.hardness is None else 0.1
+        usual, most = policy.UNIT_HASTE
+        return min(most, (weights_per_count / usual) ** 2)
+    return policy.HASTE[fit.accuracy is None]
 
 
-def to_sweep(state: State, residuals: Residuals) -> dict[str, Tensor]:
+def to_sweep(state: State, fit: Fit) -> dict[str, Tensor]:
     """The first layers' ratios, once half the misfit is gone. Before, idle may mean unlearnt."""
-    is_due = not state.inputs.is_swept and residuals.explained > 0.5
+    is_due = not state.inputs.is_swept and fit.misfit < policy.SWEEP_MISFIT
     ratios = state.prior.precision.ratios.items()
     first = set(state.covered) - set(state.inputs.hidden)
     return {name: each for name, each in ratios if is_due and name in first}
@@ -115,6 +106,6 @@ def sweep(
     """
     idleness = {name: (1 - s / s.mean()).nan_to_num().clamp(min=0) for name, s in saliency.items()}
     share = sum(counts[name][x > 0].sum().item() for name, x in idleness.items()) / total
-    least, most = _IDLE_SHARES
+    least, most = policy.IDLE_SHARES
     strength = min(1.0, max(0.0, (share - least) / (most - least)))
-    return {name: _SWEEP_RATIO * strength * x for name, x in idleness.items()}
+    return {name: policy.SWEEP_RATIO * strength * x for name, x in idleness.items()}

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from itertools import pairwise
 from typing import Any
 
 import torch
 
+from lightning_marglik.tuning import policy
+
 _MOST_NAMES = 3
 _LAST_UPDATES = 3
 _MOST_DRIFT = 1.5
-_FAR_LESS = 0.6
+_FIT = "Its training misfit was {misfit:.1%}, for a goal of {goal:.1%}."
+_LIMITS = {
+    "not begun": "The network has not begun to fit its data.",
+    "loose": f"{_FIT} It needed no more decay.",
+    "close": f"{_FIT} The decay was still rising.",
+    "evidence": f"{_FIT} The evidence asked for no more decay than it had.",
+    "speed": f"{_FIT} A faster decay would have left the weights mostly noise.",
+}
 _NEXT = "For the error to expect on new data, call `tuner.assess(model, loader)`."
 
 
@@ -20,7 +29,8 @@ class Report:
 
     Attributes:
         changes: A sentence each on the decay, the declared hyperparameters and the fit.
-        settled: Whether every value stayed within a factor of 1.5 over the last three updates.
+        settled: Whether each declared value, and the whole prior's decay, stayed
+            within a factor of 1.5 over the last three updates.
         cautions: A sentence for each reason to doubt the result.
         updates: How many were made.
     """
@@ -43,40 +53,61 @@ def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
     """Write the report from the tuner's ``history`` and its saved ``state``."""
     changes = _declared_values(state.get("hyperparameters", {}))
     if "weight_decay" in state:
-        changes.insert(0, _decay_change(history, state["own_weight_decay"], state["weight_decay"]))
+        changes[:0] = _decay_change(history, state)
     if history and (accuracy := history[-1].get("training_accuracy") or 0) > 0:
         changes.append(f"The network predicts {accuracy:.1%} of its sampled training labels.")
     cautions = _cautions(history, state) if state else ()
     return Report(tuple(changes), _has_settled(history), tuple(cautions), len(history))
 
 
-def _decay_change(
-    history: Sequence[Mapping[str, Any]], own: Mapping[str, float], now: Mapping[str, float]
-) -> str:
-    if not now:
-        return "The weight decay was left to your optimizer."
-    if changed := [key for key in now if now[key] != own.get(key, 0)]:
-        parts = [
-            f"{key} was {'raised' if now[key] > own.get(key, 0) else 'lowered'} "
-            f"from {own.get(key, 0):.3g} to {now[key]:.3g}{_usually(history, key, now[key])}"
-            for key in changed
-        ]
-        return f"In your optimizer's units, {some(parts)}."
-    past = [pair for record in history for pair in record.get("weight_decay", {}).items()]
-    if added := [value for key, value in past if value > own.get(key, 0)]:
-        return f"The weight decay rose as far as {max(added):.3g}, and ended at your own."
-    if not history:
-        return "Training was your own; nothing was added."
-    if not history[-1].get("has_begun_to_fit", True):
-        return "The network has not begun to fit its data, so nothing was added."
-    return "Your recipe already regularises enough; nothing was added."
+def mean_decay(
+    history: Sequence[Mapping[str, Any]], own: Mapping[str, float], distance: float
+) -> dict[str, float]:
+    """The mean of the decay that training has had, weighed by the learning rate.
+
+    Args:
+        history: Each update's decay, and the ``distance`` at which it came into force.
+        own: The decay before the first update.
+        distance: The sum of the learning rates so far.
+    """
+    records = [record for record in history if "distance" in record]
+    spans = pairwise([*(record["distance"] for record in records), distance])
+    shares = [(end - start) / distance for start, end in spans] if distance else []
+    pairs = list(zip(shares, (record["weight_decay"] for record in records), strict=False))
+    return {
+        key: start + sum(share * (decays.get(key, start) - start) for share, decays in pairs)
+        for key, start in own.items()
+        if records
+    }
 
 
-def _usually(history: Sequence[Mapping[str, Any]], key: str, last: float) -> str:
-    """The last decay can be far from the usual one, most of all as a learning rate dies away."""
-    usual = median([r.get("weight_decay", {}).get(key, last) for r in history] or [last])
-    is_near = max(usual, last) <= _MOST_DRIFT * min(usual, last)
-    return "" if is_near else f" (its median over the updates was {usual:.3g})"
+def _decay_change(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Iterator[str]:
+    own, now = state["own_weight_decay"], state["weight_decay"]
+    parts = [
+        f"{key} was {'raised' if now[key] > own.get(key, 0) else 'lowered'} "
+        f"from {own.get(key, 0):.3g} to {now[key]:.3g}"
+        for key in now
+        if now[key] != own.get(key, 0)
+    ]
+    if parts:
+        is_whole = state["run"]["decay"]["is_whole"]
+        yield f"In your optimizer's units, {some(parts)}{'' if is_whole else ' on average'}."
+    else:
+        yield "Nothing was added to your own weight decay."
+    judged = [record for record in history if "limit" in record]
+    if judged and now:
+        yield _LIMITS[_limit(judged[-1])].format(**judged[-1])
+    elif now and not state["run"]["decay"]["is_whole"]:
+        yield "No update has measured the fit, which the added decay follows."
+
+
+def _limit(record: Mapping[str, Any]) -> str:
+    """What limited the decay at an update, or else how the fit stood against its goal."""
+    if record["limit"] != "goal":
+        return str(record["limit"])
+    if record["misfit"] >= policy.BEGUN:
+        return "not begun"
+    return "loose" if record["misfit"] > record["goal"] else "close"
 
 
 def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
@@ -89,8 +120,11 @@ def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
 
 
 def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:
-    """Judges what training gets: the decay and the declared values, but not the precision."""
-    last = [r["hyperparameters"] | r.get("weight_decay", {}) for r in history[-_LAST_UPDATES:]]
+    """Judges the declared values, and the decay unless it is meant to follow the fit."""
+    last = [
+        record["hyperparameters"] | ({} if "goal" in record else record.get("weight_decay", {}))
+        for record in history[-_LAST_UPDATES:]
+    ]
     if len(last) < _LAST_UPDATES:
         return False
     names = [name for name in last[-1] if not name.startswith("prior_precision")]
@@ -112,14 +146,6 @@ def _cautions(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
         yield f"K-FAC could not factor {some(matrices)}, and approximates them otherwise."
     if exempt := state.get("exempt"):
         yield f"No decay reached {some(exempt)}, which have weight_decay=0 beside decayed weights."
-    felt = [r["felt"] for r in history[-_LAST_UPDATES:] if r.get("has_begun_to_fit")]
-    if state["run"]["decay"]["is_whole"] or len(felt) < _LAST_UPDATES:
-        return
-    if (mean := fmean(felt)) < _FAR_LESS:
-        yield (
-            f"Training feels {max(0, mean):.0%} of the decay that the evidence asks for. More can "
-            'cost accuracy; if the network is overconfident, `apply="all"` is worth a try.'
-        )
 
 
 def some(parts: Sequence[str]) -> str:

@@ -45,11 +45,9 @@ class Settings:
         return isinstance(self.estimator, Auto)
 
     @property
-    def wants_only_decay(self) -> bool:
-        """Whether one precision is tuned on the default schedule, so rough estimates suffice."""
-        prior = self.prior, self.apply, self.fixed_point
-        is_scheduled = self.every_n_epochs or self.every_n_steps
-        return prior == ("scalar", "missing", True) and not is_scheduled
+    def is_dosed(self) -> bool:
+        """Whether training gets only the part of the prior that it lacks."""
+        return self.apply == "missing" and not self.is_fixed
 
     def __post_init__(self) -> None:
         if self.likelihood is not None:

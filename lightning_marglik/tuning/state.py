@@ -1,12 +1,12 @@
 """Everything that a run's tuning knows, in one value. Checkpoints hold it."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 
+from lightning_marglik.cross_validation import Origin
 from lightning_marglik.errors import SetupError
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.priors import Prior
@@ -17,21 +17,30 @@ _SAVED_AS |= {
     "pretrained": "pretrained",
     "initial": "initial",
     "estimator_memory": "calibration",
+    "estimate": "estimate",
     "hyper_optimizer": "updater",
 }
 
 
 @dataclass(frozen=True)
 class Dose:
-    """How much of the prior the latest update put in force."""
+    """How much of the prior the latest update put in force.
 
-    is_whole: bool = False  # The prior stands in for the optimizers' decay, as a penalty would.
-    fraction: float | None = None  # Otherwise this much of it. `None` leaves training alone.
-    ceiling: float = 1.0  # The fraction beyond which nothing is added to the user's own decay.
-    scale_free_share: float = 0.0  # Of the added decay, for weights that feed a normalisation.
-    fastest_shrink: float = math.inf  # The most that it takes of a weight in a normalised step.
-    divisors: dict[str, float] = field(default_factory=dict)  # Of each weight's gradient in one.
-    decouples: bool = False  # What is added then, even if the optimizer's own decay is coupled.
+    Attributes:
+        is_whole: Whether the prior stands in for the optimizers' decay, as a penalty would.
+        fraction: Otherwise, the share that is added of the most that may be.
+        changes: What that adds to each weight's decay, in its optimizer's units.
+        gains: How far each weight's optimizer moves it, for a unit of rate and of gradient.
+        goal: The misfit that the added decay holds the network at.
+        goal_is_for: The name of the leading likelihood when the stand-in was last fitted.
+    """
+
+    is_whole: bool = False
+    fraction: float = 0.0
+    changes: dict[str, float] = field(default_factory=dict)
+    gains: dict[str, float] = field(default_factory=dict)
+    goal: float | None = None
+    goal_is_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +103,7 @@ class State:
         pretrained: The matrices that were not random at the start, or ``None`` if that is unknown.
         initial: A pretrained network's trainable weights at the start, for cross-validation.
         estimator_memory: What the estimator left for the next update.
+        estimate: The last measured log determinant, as ``Earlier``'s fields and its ``step``.
         hyper_optimizer: Its state, and its scheduler's.
         offsets: Output biases that stay out of the prior, as they hold the targets' large mean.
         inputs: What goes with the precisions that single inputs have.
@@ -112,6 +122,7 @@ class State:
     pretrained: list[str] | None = None
     initial: dict[str, torch.Tensor] = field(default_factory=dict)
     estimator_memory: dict[str, Any] = field(default_factory=dict)
+    estimate: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)
     inputs: Inputs = field(default_factory=Inputs)
     is_tuned: bool = False
@@ -120,6 +131,12 @@ class State:
     def scale_free(self) -> set[str]:
         """The anchored weights."""
         return {name for layer in self.anchors for name in layer}
+
+    @property
+    def origin(self) -> Origin:
+        """What is known of the weights that training began with."""
+        mean = {n: x for n, x in self.prior.mean.items() if n in (self.pretrained or ())}
+        return Origin(mean | self.initial, self.pretrained)
 
     def hyperparameters(self) -> dict[str, torch.Tensor]:
         """A copy on the CPU of the declared values, and of the precisions that are in use."""

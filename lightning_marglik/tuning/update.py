@@ -1,17 +1,19 @@
-"""Deciding: from a state and a measurement to the next state, by the rules in ``rules``."""
+"""Deciding: from a state and a measurement to the next state."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_marglik.estimators import LogDet
 from lightning_marglik.estimators.base import count_ratio
-from lightning_marglik.estimators.occasional import CARRIED
 from lightning_marglik.laplace import Measurement
-from lightning_marglik.residuals import Residuals
-from lightning_marglik.tuning import rules
+from lightning_marglik.residuals import Fit
+from lightning_marglik.tuning import dosing, policy
 from lightning_marglik.tuning.decay import Decay
+from lightning_marglik.tuning.fixed_points import anchored, next_noise, toward
 from lightning_marglik.tuning.hyper_optimizer import PRIOR, HyperOptimizer
 from lightning_marglik.tuning.relevance import with_new_ratios
 from lightning_marglik.tuning.state import Dose, State
@@ -21,133 +23,112 @@ from lightning_marglik.tuning.state import Dose, State
 class Update:
     """What one decision rests on."""
 
-    decay: Decay  # What training has had since the last update.
+    decay: Decay  # What training has had since the last update, with its optimizers' new gains.
     measurement: Measurement  # The evidence that it led to.
-    residuals: Residuals | None  # Of the same sample, unless only a loss is tuned.
+    fit: Fit | None  # Of the same sample, unless that has no spread of targets.
     saliency: dict[str, Tensor]  # Of each input, if it is time to sweep them.
-    divisors: dict[str, float]  # What the optimizers now divide each weight's gradient by.
-    steps: int  # The run's optimizer steps so far.
+    peaks: dict[str, float]  # The highest learning rate of each of the optimizers' groups.
+    last: str | None  # The matrix that the network applies last.
+    step: int  # The run's optimizer steps so far.
+    pace: float  # The steps since the last update over the usual number, up to 1.
 
-    def decide(self, hyper_optimizer: HyperOptimizer) -> tuple[State, dict[str, Any]]:
-        """The state that follows ``decay.state``, and what the history keeps of the reasons."""
-        decay, measurement, residuals = self.decay, self.measurement, self.residuals
-        state, settings, survey = decay.state, decay.settings, measurement.survey
-        whole, norms = self._anchored()
-        log_det = whole.times(self._discount(whole, decay.is_deep))
-        lean = 1.0
-        if residuals and settings.chooses_estimator and settings.fixed_point:
-            lean = rules.lean(residuals, decay.is_deep, is_moving=bool(survey.inner))
+    def next_values(self, hyper_optimizer: HyperOptimizer) -> State:
+        """The state with the next precisions, noise and declared values."""
+        state = self._stepped(hyper_optimizer)
+        if self.measurement.input_squares and self.fit and self._has_begun:
+            return with_new_ratios(state, self.measurement, self.fit, self.saliency)
+        return state
 
-        seen = replace(log_det, gradient=self._slopes(whole))
+    def next_dose(self, decay: Decay) -> tuple[Dose, dict[str, Any]]:
+        """How much of the prior to apply under those values, and the reasons for the history."""
+        settings, fit = decay.settings, self.fit
+        dose = replace(decay.state.dose, is_whole=settings.apply == "all" and not settings.is_fixed)
+        if not fit:
+            return dose, {}
+        reasons = {"misfit": fit.misfit, "training_accuracy": fit.accuracy}
+        if (goal := dose.goal) is None:
+            return dose, reasons
+        weights, is_loose = self._weights(decay), fit.misfit > goal
+        fraction = dosing.next_fraction(dose.fraction, fit.misfit, goal, self.pace)
+        dose = replace(dose, fraction=fraction, changes=dosing.changes(weights, fraction, is_loose))
+        limit = dosing.limit(weights.values(), fraction, is_loose)
+        return dose, {**reasons, "goal": goal, "limit": limit}
+
+    @property
+    def _has_begun(self) -> bool:
+        """Whether the network has begun to fit. Until then, views would blur all its labels."""
+        return self.fit is None or self.fit.misfit < policy.BEGUN
+
+    def _stepped(self, hyper_optimizer: HyperOptimizer) -> State:
+        state, measurement = self.decay.state, self.measurement
+        survey, estimate = measurement.survey, measurement.estimate
+        whole, norms = anchored(measurement, state, self.decay.parameters)
+        log_det = whole.times(self._discount(whole, False))
+        seen = replace(log_det, gradient=self._slopes(whole, hyper_optimizer.left_out))
         values, optimizer_state = hyper_optimizer.step(state, measurement, seen, norms)
         for name, bounds in hyper_optimizer.left_out.items():
             if name in measurement.fit_slopes:  # A sample may lack its term.
-                values[name] = self._noise(name, log_det).clamp(*bounds)
-        if residuals and not rules.has_begun_to_fit(residuals):
+                values[name] = next_noise(measurement, name, seen).clamp(*bounds)
+        if not self._has_begun:
             values |= {name: measurement.values[name] for name in survey.inner}
-        target = lean * log_det.effective_parameters / norms
-        precision = values.pop(PRIOR, rules.toward(state.prior.precision.values, target))
-        state = replace(
+        target = log_det.effective_parameters / norms
+        precision = values.pop(PRIOR, toward(state.prior.precision.values, target))
+        return replace(
             state,
-            prior=state.prior.with_values(precision.clamp(*rules.PRECISIONS)),
+            prior=state.prior.with_values(precision.clamp(*policy.PRECISIONS)),
             values={name: values.get(name, value) for name, value in state.values.items()},
-            is_tuned=not settings.is_fixed,
+            is_tuned=not self.decay.settings.is_fixed,
             covered=survey.used,
             n_data=survey.n_data,
             n_observations=survey.n_observations,
-            estimator_memory=log_det.memory,
+            estimator_memory=log_det.memory if estimate else state.estimator_memory,
+            estimate=asdict(estimate) | {"step": self.step} if estimate else state.estimate,
             hyper_optimizer=optimizer_state,
         )
-        if residuals is None or settings.is_fixed:
-            return state, {}
-        if measurement.input_squares and rules.has_begun_to_fit(residuals):
-            state = with_new_ratios(state, measurement, residuals, self.saliency)
 
-        precision = state.prior.precision.values
-        demand = max((precision @ norms).item(), 1e-30)  # θᵀΛθ, the pull that the evidence wants.
-        felt = rules.felt(residuals, demand, has_mean=bool(state.prior.mean))
-        share = rules.share_to_feel(residuals, demand / survey.n_observations, decay.is_deep)
-        fraction = None
-        if decay.is_changed() or not rules.is_near_enough(felt, share):
-            fraction = rules.next_fraction(decay.fraction_of(precision, self.divisors), felt, share)
-        dose = Dose(
-            is_whole=settings.apply == "all",
-            fraction=fraction,
-            ceiling=rules.ceiling(residuals, backed=lean * log_det.count / demand),
-            scale_free_share=rules.share_for_scale_free(residuals),
-            fastest_shrink=rules.fastest_shrink(residuals, self.steps, decay.is_deep),
-            divisors=self.divisors,
-            decouples=rules.decouples(residuals),
-        )
-        is_urgent = rules.is_urgent(residuals, felt, share, self.steps)
-        memory = {
-            k: x for k, x in state.estimator_memory.items() if not (is_urgent and k == CARRIED)
-        }
-        return replace(state, dose=dose, estimator_memory=memory), {
-            "is_urgent": is_urgent,
-            "felt": felt,
-            "hardness": residuals.hardness,
-            "depth": residuals.depth,
-            "has_begun_to_fit": rules.has_begun_to_fit(residuals),
-            "training_accuracy": residuals.accuracy,
-        }
+    @property
+    def _matrices(self) -> int:
+        return sum(self.decay.parameters[name].ndim > 1 for name in self.measurement.squares)
+
+    def _weights(self, decay: Decay) -> dict[str, dosing.Weight]:
+        squares = self.measurement.squares
+        sizes = torch.stack([*squares.values()]).tolist()
+        return decay.weights(dict(zip(squares, sizes, strict=True)), self.peaks, self.last)
 
     def _discount(self, log_det: LogDet, is_deep: bool) -> float:
+        """What the default's upper estimate is multiplied by, to come near the exact one.
+
+        Effective parameters cannot outnumber outputs. An estimator that the user chose is taken at
+        its word.
+        """
         measurement = self.measurement
-        if self.decay.settings.chooses_estimator and measurement.evidence.is_upper_estimate:
-            return rules.discount(log_det.count, measurement.survey.rank, is_deep)
-        return 1.0
+        if not (self.decay.settings.chooses_estimator and measurement.evidence.is_upper_estimate):
+            return 1.0
+        most = measurement.survey.rank / max(log_det.count, 1e-30)
+        return min(most, 1 / policy.OVERCOUNT if is_deep else 1.0)
 
-    def _slopes(self, log_det: LogDet) -> dict[str, Tensor]:
-        """The log determinant's slope in each declared value, for the hyper-optimizer."""
-        decay, residuals = self.decay, self.residuals
-        is_regression = residuals is not None and residuals.hardness is None
-        slopes = log_det.times(self._discount(log_det, decay.is_deep and is_regression)).gradient
-        inner = self.measurement.survey.inner
-        of_the_loss = [name for name in slopes if name not in inner]
-        matrices = sum(decay.parameters[name].ndim > 1 for name in self.measurement.squares)
-        for name in inner & log_det.gradient.keys():
-            is_deep = rules.is_deep_for(matrices, name in self.measurement.amounts)
-            slopes[name] = self._discount(log_det, is_deep) * log_det.gradient[name]
-        is_dosed = decay.settings.apply == "missing" and not decay.settings.is_fixed
-        if not (residuals and of_the_loss and is_dosed):
-            return slopes
-        applied = decay.fraction_of(decay.state.prior.precision.values, self.divisors)
-        cost = rules.cost_at_dose(residuals, applied, log_det.count, log_det.value)
-        return slopes | {name: cost * slopes[name] for name in of_the_loss}
+    def _slopes(self, log_det: LogDet, noises: Collection[str]) -> dict[str, Tensor]:
+        """The log determinant's slope in each declared value, as a decision takes it."""
+        measurement, slopes = self.measurement, {}
+        for name, slope in log_det.gradient.items():
+            if name in measurement.survey.inner:
+                # With one hidden layer, views find the data's own amounts by the whole slope.
+                factor = self._discount(log_det, self._matrices > 1 + (name in measurement.amounts))
+            elif name in noises or (self.fit and self.fit.accuracy is None):
+                factor = self._discount(log_det, self._matrices > 1)
+            else:
+                factor = self._discount(log_det, False) * self._cost_at_dose(log_det)
+            slopes[name] = factor * slope
+        return slopes
 
-    def _anchored(self) -> tuple[LogDet, Tensor]:
-        """The log determinant and each group's ``‖θ - mean‖²``, under ``rules.anchoring``.
+    def _cost_at_dose(self, log_det: LogDet) -> float:
+        """What the slope in a classification loss's settings is multiplied by.
 
-        Inputs' ratios are left out. A dead unit has a huge one, and weights that no decay reaches.
+        It is measured at the evidence's precision, of which only a share is in force. A robust loss
+        would otherwise leave to the prior work that the prior is not allowed to do.
         """
-        log_det, squares = self.measurement.log_det, self.measurement.squares
-        prior = self.decay.state.prior
-        factors = {} if prior.mean else rules.anchoring(self.decay.state.anchors, squares)
-
-        def per_group(values: dict[str, Any], factors: dict[str, float]) -> Tensor:
-            return prior.precision.per_group({n: v * factors.get(n, 1) for n, v in values.items()})
-
-        if not factors:
-            return log_det, per_group(squares, {})
-        sizes = {n: s.new_tensor(self.decay.parameters[n].numel()) for n, s in squares.items()}
-        total = log_det.count
-        # Multiplying a layer's squares is the same as multiplying its precision.
-        kept = {name: count_ratio(f, total, log_det.value) for name, f in factors.items()}
-        shares = per_group(sizes, kept) / per_group(sizes, {}).clamp(min=1)
-        counts = log_det.effective_parameters * shares
-        return replace(log_det, effective_parameters=counts), per_group(squares, factors)
-
-    def _noise(self, name: str, log_det: LogDet) -> Tensor:
-        """A step toward MacKay's ``σ² = RSS / (n - d)``, for each element of a noise.
-
-        The log likelihood's slope in ``log σ`` is ``RSS / σ² - n``. Two values of it give both
-        numbers, whatever the terms, their weights and the noise's shape.
-        """
-        std, fit_gradient = self.measurement.values[name], self.measurement.fit_gradient
-        here, at_twice = (fit_gradient({name: s})[name] * s for s in (std, 2 * std))
-        misfit = (here - at_twice) * 4 / 3
-        count = misfit - here
-        freedom = (count + log_det.gradient[name] * std / 2).clamp(min=count / 100)
-        # Bounding the variance as λ is bounded keeps the decay, σ²λ, from running away.
-        return rules.toward(std**2, std**2 * misfit.clamp(min=0) / freedom).sqrt()
+        if self.decay.state.dose.goal is None:
+            return 1.0
+        share = dosing.share_in_force(self._weights(self.decay).values())
+        share = min(1.0, max(share, policy.LEAST_IN_FORCE))
+        return count_ratio(share, log_det.count, log_det.value)

@@ -100,15 +100,15 @@ class _Activity:
 
     def __init__(self) -> None:
         self.writing: set[str] = set()
-        self._draws: set[tuple[tuple[str, ...], ...]] = set()  # Who was running, outermost first.
-        self._running: list[tuple[str, ...]] = [()]
+        self._draws: set[tuple[str, ...]] = set()  # Who was running, outermost first.
+        self._running: list[str] = []
         self._mark = 0
 
     def drawing(self, among: Collection[str], usual: "_Activity") -> set[str]:
         """The innermost of these around each draw, less the draws of the ``usual`` activity."""
         found = set[str]()
         for running in self._draws - usual._draws:
-            found |= next(filter(None, ({*x} & {*among} for x in reversed(running))), set())
+            found |= {*[path for path in running if path in among][-1:]}
         return found
 
     def watch(self, stack: ExitStack, objective: Objective) -> None:
@@ -116,23 +116,21 @@ class _Activity:
         own = Modes().own(objective.model)
         for path, module in by_path(objective.model):
             if path in own:
-                is_opaque = isinstance(module, torch.jit.ScriptModule)
-                paths = [x for x in own if x == path or (is_opaque and x.startswith(f"{path}."))]
-                intercept(stack, module, "forward", partial(self._call, module, paths))
+                intercept(stack, module, "forward", partial(self._call, module, path))
 
     def _call(
-        self, module: nn.Module, paths: list[str], forward: Callable[..., Any], /, *a: Any, **k: Any
+        self, module: nn.Module, path: str, forward: Callable[..., Any], /, *a: Any, **k: Any
     ) -> Any:
         generators, buffers = _generators(module), [x.clone() for x in _statistics(module)]
         self._note()
-        self._running.append(tuple(paths))
+        self._running.append(path)
         result = forward(*a, **k)
         self._note()
         if generators != _generators(module):
             self._draws.add(tuple(self._running))
         self._running.pop()
         if not all(map(torch.equal, buffers, _statistics(module))):
-            self.writing.update(paths)
+            self.writing.add(path)
         return result
 
     def _note(self) -> None:

@@ -95,8 +95,7 @@ def _hooked(objective: Objective, hook: Any) -> ExitStack:
     seed_streams(objective.device, 0)
     stack = ExitStack()
     for layer in objective.model.modules():
-        is_trained = any(weight.requires_grad for weight in layer.parameters(recurse=False))
-        if is_trained and not isinstance(layer, torch.jit.ScriptModule):
+        if any(weight.requires_grad for weight in layer.parameters(recurse=False)):
             stack.enter_context(layer.register_forward_hook(hook))
     return stack
 

@@ -32,20 +32,22 @@ class Reservoir:
         n_examples: How many examples that is, over all ranks.
     """
 
-    def __init__(
-        self, seed: int, most_examples: int | None, n_data: int, per_batch: int, ranks: int = 1
-    ) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, n_data: int, per_batch: int, ranks: int = 1) -> None:
+        self._seed, self._n_data, self._per_batch, self._ranks = seed, n_data, per_batch, ranks
         self._kept: dict[int, tuple[float, Snapshot]] = {}
-        self._most = math.ceil(most_examples / ranks) if most_examples else math.inf
+        self.hold(None)
+
+    def hold(self, most: int | None) -> None:
+        """From now on keep at most so many examples, over all ranks."""
+        self._most = math.ceil(most / self._ranks) if most else math.inf
         self.capacity = math.inf
-        if most_examples is not None:
-            whole = math.ceil(n_data / per_batch) if n_data <= most_examples else 0
-            self.capacity = max(1, most_examples // per_batch, whole)
-        self.n_examples = int(min(n_data, self.capacity * per_batch))
+        if most is not None:
+            whole = math.ceil(self._n_data / self._per_batch) if self._n_data <= most else 0
+            self.capacity = max(1, most // self._per_batch, whole)
+        self.n_examples = int(min(self._n_data, self.capacity * self._per_batch))
 
     def wants(self, draw: Draw) -> bool:
-        """Whether the batch's lot is among the lowest, and has a chance to stay so."""
+        """Whether this batch is likely to end up in the random sample."""
         odds = (self.capacity + 4 * self.capacity**0.5 + 4) / draw.among
         if self._kept and self._lot(draw) > odds:
             return False

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import (
@@ -21,8 +21,6 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.reading.tape import Origin
 from lightning_marglik.snapshots import Snapshot, examples_in, shapes_in
 from lightning_marglik.trees import Tree
-
-S = TypeVar("S", bound=Snapshot)
 
 _OWN_SIZES = "Define `marglik_step`, and give each Term that it returns its own `n_data=`"
 
@@ -48,7 +46,7 @@ class Counting:
         sizes = {self.n_data} if self.n_data else {*map(self._size, loaders_in(data))}
         return size if len(sizes) == 1 and not isinstance(size := sizes.pop(), str) else None
 
-    def counted(self, batch: S, loader: Any, index: int) -> S:
+    def counted[S: Snapshot](self, batch: S, loader: Any, index: int) -> S:
         """The batch at this place of an epoch, with its examples in the unit of N.
 
         That is its first dimension. But it is the loader's items if they lie along the second, if

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.modes import Calm, by_path, is_standard
 from lightning_marglik.reading.tape import OWN_STEP, Operation, Tape, at, read_by, repeating
-
-K = TypeVar("K", bound=Hashable)
 
 _SKETCH = 4096  # Numbers that are compared, of each result.
 _DRAWS = 12  # The most replays that measure what rounding and randomness can explain.
@@ -150,7 +148,7 @@ def sketch(tensor: Tensor) -> Tensor:
     return (numbers.abs() if numbers.is_complex() else numbers).float().nan_to_num(0, 0, 0)
 
 
-def unexplained(
+def unexplained[K: Hashable](
     found: Mapping[K, Tensor],
     usual: Mapping[K, Tensor],
     draws: Iterable[Mapping[K, Tensor]],

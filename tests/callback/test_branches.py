@@ -96,12 +96,10 @@ class Unscale(nn.Module):
         return z if self.training else 500 * z + 300
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("made", [Unscale, lambda: torch.jit.script(Unscale())])
 @pytest.mark.parametrize("is_described", [False, True])
-def test_a_layer_that_only_works_in_eval_mode(made, is_described):
+def test_a_layer_that_only_works_in_eval_mode(is_described):
     modules = [module(squared), module(squared)]
-    modules[0].net.append(made())
+    modules[0].net.append(Unscale())
     for each in modules if is_described else ():
         each.marglik_step = lambda batch, each=each: (each(batch[0]), batch[2])
     assert_as_clean(*modules, likelihood="gaussian")

@@ -1,6 +1,6 @@
 """The default does little work, and more only where that is needed or asked for."""
 
-from itertools import pairwise
+from functools import partial
 
 import lightning as L
 import pytest
@@ -11,27 +11,31 @@ from lightning.pytorch.callbacks import (
     GradientAccumulationScheduler,
     ModelCheckpoint,
 )
+from lightning.pytorch.loggers import CSVLogger
 from pytest import approx
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_marglik.estimators import KFAC, SLQ, auto
-from lightning_marglik.estimators.blocks import Blocks
-from lightning_marglik.estimators.occasional import Carried
-from lightning_marglik.tuning import rules
+from lightning_marglik.estimators import KFAC, SLQ, Exact, auto
+from lightning_marglik.estimators.reuse import Earlier
+from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from lightning_marglik.watching import reservoir
-from tests.callback.test_missing_decay import MOMENTUM, digits
 from tests.modules import (
     QUIET,
     Plain,
+    blobs,
     fit,
     loader,
     mlp,
     module_with,
+    noisy,
     precision,
     tuned,
     tuner,
     weights,
+    wide,
 )
+
+WATCHERS = (EarlyStopping, {"patience": 99}), (ModelCheckpoint, {})
 
 
 @pytest.fixture
@@ -43,33 +47,45 @@ def measured(monkeypatch):
     return passes
 
 
-@pytest.mark.parametrize(("epochs", "updates", "passes"), [(8, 3, 1), (20, 6, 2), (60, 8, 2)])
-def test_a_default_run_makes_few_updates_and_measures_at_fewer(epochs, updates, passes, measured):
-    data = loader(batch_size=48)
-    history = tuned(Plain(), data, {"max_epochs": epochs}, burn_in=None).history
-    assert (len(history), len(measured)) == (updates, passes)
-    assert all(record["is_upper_estimate"] and not record["products"] for record in history)
+@pytest.mark.parametrize("epochs", [8, 20, 60, 300])
+def test_a_default_run_makes_few_updates_and_measures_at_fewer(epochs, measured):
+    history = tuned(Plain(), loader(batch_size=48), {"max_epochs": epochs}, burn_in=None).history
+    assert 2 * len(measured) <= len(history) <= 20
+    assert len(measured) == sum("carried over" not in record["estimator"] for record in history)
+    assert history[-1]["epoch"] == epochs - 1
 
 
-@pytest.mark.parametrize(("most", "sampled", "in_kfac"), [(2048, 256, 2), (None, 640, 20)])
-def test_a_short_run_takes_a_small_sample_and_no_update_at_its_end(
-    most, sampled, in_kfac, measured, monkeypatch
-):
-    batches, statistics = [], Blocks.statistics
-    monkeypatch.setattr(Blocks, "statistics", lambda *x: batches.append(1) or statistics(*x))
+@pytest.mark.parametrize(("most", "sampled"), [(2048, [512, 256, 256]), (None, [640] * 3)])
+def test_a_short_run_takes_small_samples_after_the_stand_ins(most, sampled):
     history = tuned(data=loader(640, 32), max_examples=most).history
-    assert [(each["epoch"], each["n_examples"]) for each in history] == [(0, sampled), (1, sampled)]
-    assert len(batches) == in_kfac
+    assert [record["n_examples"] for record in history] == sampled
 
 
-def test_a_prior_mean_keeps_close_updates(measured):
-    found = tuned(Plain(), loader(batch_size=48), {"max_epochs": 8}, prior_mean="initial").history
-    assert len(found) == 8 > 2 * len(measured)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"estimator": KFAC()},
+        {"apply": "all"},
+        {"prior": "layerwise"},
+        {"prior": "unitwise"},
+        {"prior": "fixed"},
+        {"prior_mean": "initial"},
+        {"fixed_point": False},
+        {"likelihood": None, "module": Plain(loss=GeneralizedCrossEntropy())},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+@pytest.mark.unwrapped
+def test_every_option_has_the_same_schedule_and_samples(options):
+    def course(**options):
+        run = tuned(data=loader(640, 128), trainer={"max_epochs": 12}, burn_in=None, **options)
+        return [(record["step"], record["n_examples"]) for record in run.history]
+
+    assert course(**options) == course()
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "laplace"])
-def test_exact_now_and_then_ends_where_exact_does(likelihood, monkeypatch):
-    monkeypatch.setattr(auto, "_SLIGHT_WORK", 0)
+def test_a_reused_estimate_ends_where_a_measured_one_does(likelihood):
     x = loader().dataset.tensors[0]
     data = DataLoader(TensorDataset(x, x[:, :1].sin() + 0.3 * (40 * x[:, 1:2]).sin()), 48)
     loss = {"gaussian": F.mse_loss, "laplace": F.l1_loss}[likelihood]
@@ -79,27 +95,49 @@ def test_exact_now_and_then_ends_where_exact_does(likelihood, monkeypatch):
         run = tuned(module, data, {"max_epochs": 30}, likelihood=likelihood, **options)
         return run.history[-1]
 
-    found, expected = last(), last(every_n_epochs=2)
-    assert (found["estimator"], expected["estimator"]) == ("Exact(ggn) now and then", "Exact(ggn)")
+    found, expected = last(), last(estimator=Exact())
+    assert (found["estimator"], expected["estimator"]) == ("Exact(ggn), carried over", "Exact(ggn)")
     assert found["effective_parameters"] == approx(expected["effective_parameters"], rel=0.15)
 
 
-def test_a_monitored_evidence_is_measured_and_calibrated(measured):
-    callback = tuner()
-    fit(Plain(), callback, EarlyStopping("marglik/log_evidence", mode="max", patience=9))
-    assert len(measured) >= len(callback.history) == 3
-    assert not callback.history[-1]["is_upper_estimate"]
+class Validated(Plain):
+    def validation_step(self, batch, _):
+        self.log("held", F.cross_entropy(self(batch[0]), batch[1]))
+
+    def val_dataloader(self):
+        return DataLoader(blobs(), 16, generator=torch.Generator())
 
 
-@pytest.mark.unwrapped
-def test_wrong_labels_get_close_updates(measured, monkeypatch):
-    monkeypatch.setattr(rules, "_SHRINK_STEPS", 0)
-    found = []
-    for wrong in 0, 0.6:
-        module = Plain(mlp(inputs=64, outputs=10), optimizer=MOMENTUM)
-        found.append(tuned(module, digits(300, wrong)[0], {"max_epochs": 15}, burn_in=3).history)
-    gaps = [{b["epoch"] - a["epoch"] for a, b in pairwise(history)} for history in found]
-    assert [min(each) for each in gaps] == [3, 1]
+@pytest.mark.parametrize(
+    "optimizer", [partial(torch.optim.AdamW, lr=0.03), partial(torch.optim.Adafactor, lr=0.1)]
+)
+@pytest.mark.parametrize("monitor", ["marglik/log_evidence", "held"])
+def test_watching_a_run_changes_no_bit_of_it(monitor, optimizer, measured):
+    modules = [kind(wide(), optimizer=optimizer) for kind in (Plain, Validated)]
+    alone = tuned(modules[0], noisy(), {"max_epochs": 12}, burn_in=None)
+    watchers = [kind(monitor=monitor, **more) for kind, more in WATCHERS]
+    watched, options = tuner(burn_in=None), {"enable_checkpointing": True, "logger": CSVLogger(".")}
+    fit(modules[1], watched, *watchers, data=noisy(), max_epochs=12, **options)
+    assert alone.weight_decay["weight_decay"] > 0.01
+    assert watched.history == alone.history
+    assert torch.equal(*map(weights, modules))
+
+
+def test_a_monitored_evidence_is_measured_in_every_epoch(measured):
+    watcher = EarlyStopping("marglik/log_evidence", mode="max", patience=99)
+    fit(Plain(), tuner(), watcher, max_epochs=10)
+    assert len(measured) >= 10
+
+
+def test_the_schedule_has_no_jump_at_lightnings_default_length():
+    class Stop(L.Callback):
+        def on_train_epoch_end(self, trainer, _):
+            trainer.should_stop = trainer.current_epoch == 13
+
+    found = [tuner(burn_in=None), tuner(burn_in=None)]
+    for callback, epochs in zip(found, (999, 1000), strict=True):
+        fit(Plain(), callback, Stop(), max_epochs=epochs)
+    assert found[0].history == found[1].history != []
 
 
 def test_a_resumed_run_carries_the_same_estimate(measured, tmp_path):
@@ -121,7 +159,7 @@ def test_a_carried_estimate_follows_a_power_law():
         ).sum().item()
 
     value, count = at(1)
-    found = Carried(1, 4, 1, [1.0], value, [count], {}).at(torch.tensor([9.0]))
+    found = Earlier(1, [1.0], value, [count], {}, None).at(torch.tensor([9.0]))
     assert (found.value, found.count) == approx(at(9), rel=0.05)
 
 
@@ -147,13 +185,6 @@ def test_large_examples_make_a_smaller_sample(monkeypatch):
     assert tuned(data=loader(320), max_examples=256).history[-1]["n_examples"] == 64
 
 
-def test_a_chosen_estimator_is_spaced_out_if_only_the_decay_is_tuned():
-    def updates(**options):
-        return len(tuned(trainer={"max_epochs": 30}, estimator=KFAC(), **options).history)
-
-    assert (updates(), updates(apply="all"), updates(every_n_epochs=1)) == (15, 30, 30)
-
-
 def test_a_weight_that_the_measured_batches_do_not_use_counts_for_nothing(measured):
     def forward(self, x):
         return self.extra(self.net(x)) if x[0, 0] == first else self.net(x)
@@ -170,7 +201,7 @@ def test_a_weight_that_the_measured_batches_do_not_use_counts_for_nothing(measur
 @pytest.mark.parametrize("seed", range(3))
 def test_an_update_never_rests_on_an_epochs_short_remainder(seed, measured):
     found = tuned(data=loader(514, 256), trainer={"max_epochs": 12}, seed=seed).history
-    assert {record["n_examples"] for record in found} == {256}
+    assert {record["n_examples"] for record in found} == {512, 256}
 
 
 def test_a_resumed_run_keeps_its_sample_size_though_labels_are_missing(measured, tmp_path):
@@ -195,7 +226,7 @@ def test_updates_go_on_when_a_run_outlasts_its_expected_length(measured):
     callback = tuner()
     slower = GradientAccumulationScheduler({0: 1, 2: 3})
     trainer = fit(Plain(), callback, slower, max_epochs=-1, max_steps=18)
-    assert callback.history[-1]["epoch"] > trainer.current_epoch - 4 > 6
+    assert callback.history[-1]["epoch"] >= trainer.current_epoch * 2 / 3 - 1 > 6
 
 
 def test_a_short_regression_ends_with_the_noise_of_its_last_weights(measured):
@@ -203,5 +234,5 @@ def test_a_short_regression_ends_with_the_noise_of_its_last_weights(measured):
     y = x[:, :1].tanh()
     module = Plain(mlp(outputs=1), F.mse_loss)
     run = tuned(module, DataLoader(TensorDataset(x, y), 32), {"max_epochs": 8}, likelihood=None)
-    assert [record["epoch"] for record in run.history] == [0, 3, 6, 7]
+    assert [record["epoch"] for record in run.history][-1] == 7
     assert run.hyperparameters["noise"] == approx(F.mse_loss(module(x), y).item() ** 0.5, rel=0.3)

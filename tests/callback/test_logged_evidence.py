@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from lightning_marglik import log_evidence
 from lightning_marglik.errors import SetupError
-from lightning_marglik.estimators import SLQ, Exact, auto
+from lightning_marglik.estimators import SLQ, Exact
 from tests.callback.test_missing_decay import MOMENTUM, digits
 from tests.modules import Plain, blobs, fit, loader, mlp, precision, tuned, tuner
 
@@ -35,32 +35,21 @@ class Reference(L.Callback):
 
 
 def test_anchors_do_not_reach_the_log():
-    callback, data = tuner(apply="all"), loader()
+    callback, data = tuner(apply="all", every_n_epochs=1), loader()
     reference = Reference(callback, data, Exact())
     fit(Plain(mlp(nn.BatchNorm1d(8))), reference, callback, data=data, max_epochs=6)
     assert [record["log_det"] for record in callback.history] == approx(reference.found, rel=1e-5)
 
 
 @pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
-def test_a_calibrated_log_determinant_is_within_a_fifth_of_an_accurate_one(norm):
-    callback, (data, _) = tuner(every_n_epochs=1), digits(400, wrong=0.1)
+def test_the_default_says_that_it_is_an_upper_estimate_and_is_within_twice_the_truth(norm):
+    callback, (data, _) = tuner(every_n_epochs=1, max_examples=None), digits(400, wrong=0.1)
     reference = Reference(callback, data, SLQ(probes=8, tolerance=0.1))
-    fit(wide(norm), reference, callback, data=data, max_epochs=14)
-    assert [record["log_det"] for record in callback.history] == approx(reference.found, rel=0.2)
-    assert not any(record["is_upper_estimate"] for record in callback.history)
-    assert sum(record["products"] > 0 for record in callback.history) <= 5
-
-
-def test_the_decay_does_not_jump_where_the_default_stops_calibrating(monkeypatch):
-    data, trainer = digits(1000)[0], {"max_epochs": 8}
-    calibrated = tuned(wide(), data, trainer, every_n_epochs=1)
-    monkeypatch.setattr(auto, "_SLQ_WEIGHTS", 0)
-    upper = tuned(wide(), data, trainer, every_n_epochs=1)
-    assert upper.history[-1]["is_upper_estimate"]
-    assert upper.history[-1]["log_det"] > 1.3 * calibrated.history[-1]["log_det"]
-    assert "upper estimate" in str(upper.report())
-    assert precision(upper) == approx(precision(calibrated), rel=0.25)
-    assert upper.weight_decay == approx(calibrated.weight_decay, rel=0.25)
+    fit(wide(norm), reference, callback, data=data, max_epochs=5)
+    for record, accurate in zip(callback.history, reference.found, strict=True):
+        assert accurate < record["log_det"] < 2 * accurate
+        assert record["is_upper_estimate"]
+    assert "upper estimate" in str(callback.report())
 
 
 @pytest.mark.parametrize("kind", [iter, list, lambda data: data], ids=["iter", "list", "loader"])

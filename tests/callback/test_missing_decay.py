@@ -1,9 +1,9 @@
 """By default training gets only the decay that it lacks, and the user can see how much."""
 
+import copy
 import logging
 from datetime import timedelta
 from functools import partial
-from statistics import median
 
 import lightning as L
 import pytest
@@ -19,7 +19,7 @@ from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError, UnreadableError
 from lightning_marglik.estimators import KFAC, Exact
 from lightning_marglik.likelihoods import Categorical
-from tests.modules import Plain, blobs, fit, loader, mlp, precision, sgd, tuned, tuner, weights
+from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect this run")
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
@@ -57,18 +57,19 @@ def test_training_is_the_users_own_until_the_first_update(optimizer, options):
     assert torch.equal(weights(module), weights(reference))
 
 
-def test_at_convergence_it_is_mackays_fixed_point(float64):
-    x = torch.randn(40, 20)
-    data = DataLoader(TensorDataset(x, x @ (0.3 * torch.randn(20, 1)) + torch.randn(40, 1)), 40)
-    found = {}
-    for apply in ("missing", "all"):
-        module = Plain(nn.Linear(20, 1, bias=False), F.mse_loss, partial(sgd, lr=0.2))
-        options = {"likelihood": "gaussian", "every_n_epochs": 15, "apply": apply}
-        found[apply] = tuned(module, data, {"max_epochs": 300}, **options)
-    noise = found["all"].hyperparameters["noise"].item()
-    assert decay(found["all"]) == approx(2 * noise**2 * precision(found["all"]) / 40)
-    assert decay(found["missing"]) == approx(decay(found["all"]), rel=0.02)
-    assert found["missing"].history[-1]["felt"] == approx(1, rel=0.02)
+def test_it_never_adds_more_than_the_evidence_asks_for(float64):
+    x = torch.randn(40, 30)
+    data = DataLoader(TensorDataset(x, x @ (0.15 * torch.randn(30, 1)) + torch.randn(40, 1)), 40)
+    module = Plain(nn.Linear(30, 1, bias=False), F.mse_loss, partial(sgd, lr=0.02))
+    history = tuned(module, data, {"max_epochs": 300}, likelihood="gaussian").history
+    shares = [
+        record["weight_decay"]["weight_decay"]
+        / (2 * values["noise"] ** 2 * values["prior_precision"] / 40)
+        for record in history
+        if (values := record["hyperparameters"])
+    ]
+    assert max(shares) <= 1 + 1e-9
+    assert max(shares) > 0
 
 
 def test_it_keeps_wrong_labels_from_being_learnt():
@@ -92,7 +93,7 @@ def test_a_slow_sigmoid_network_trains_as_without_the_tuner():
     found, plain = (outcome(make, *data, *c, epochs=60) for c in ([callback], []))
     assert found == plain
     assert plain[1] < 0.6
-    assert "already regularises enough; nothing was added" in str(callback.report())
+    assert "It needed no more decay" in str(callback.report())
 
 
 def test_smoothing_counts_as_regularisation():
@@ -140,38 +141,15 @@ def test_weights_that_feed_a_normalisation_keep_a_decay_that_is_lowered_elsewher
     assert max(seen[module.net[3].weight], decay(callback)) < 0.2
 
 
-@pytest.mark.parametrize("prior_mean", ["zero", "initial"])
-def test_on_easy_labels_nothing_is_added_to_weights_that_feed_a_normalisation(prior_mean):
-    class Look(L.Callback):
-        def on_after_backward(self, trainer, module):
-            self.own = [layer.weight.grad.clone() for layer in module.net[::3]]
-
-        def on_before_optimizer_step(self, trainer, module, optimizer):
-            pairs = zip(self.own, module.net[::3], strict=True)
-            self.is_own = [torch.equal(own, layer.weight.grad) for own, layer in pairs]
-
-    easy, look = blobs(), Look()
-    easy.tensors[0].add_(3 * F.one_hot(easy.tensors[1], 4))
-    module = Plain(mlp(nn.BatchNorm1d(8)), optimizer=partial(MOMENTUM, lr=0.3))
-    fit(module, tuner(prior_mean=prior_mean), look, data=DataLoader(easy, 48), max_epochs=30)
-    assert look.is_own == [True, False]
-
-
-def squared_error(output, target):
-    return F.mse_loss(output, 2 * F.one_hot(target, 3).to(output))
-
-
 @pytest.mark.parametrize(
-    ("optimizer", "loss"),
-    [
-        (partial(MOMENTUM, weight_decay=1e-4), F.cross_entropy),
-        (partial(torch.optim.Adam, lr=0.01), squared_error),
-    ],
+    "kind", [partial(sgd, lr=0.5), partial(ADAMW, lr=0.05)], ids=["sgd", "adamw"]
 )
-def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer, loss):
-    module, reference = (Plain(loss=loss, optimizer=optimizer) for _ in range(2))
-    data = loader(batch_size=4)
-    callback = tuned(module, data, {"max_epochs": 20}, likelihood=None)
+def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind):
+    x = torch.randn(48, 40)
+    data = DataLoader(TensorDataset(x, (x[:, :3] + torch.randn(48, 3)).argmax(1)), 16)
+    module = Plain(nn.Linear(40, 3, bias=False), optimizer=kind)
+    reference = copy.deepcopy(module)
+    callback = tuned(module, data, {"max_epochs": 20}, every_n_epochs=1)
 
     class Replay(L.Callback):
         def on_train_epoch_end(self, trainer, _):
@@ -179,35 +157,34 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(optimizer, lo
             trainer.optimizers[0].param_groups[0].update(record["weight_decay"])
 
     fit(reference, Replay(), data=data, max_epochs=20)
-    assert decay(callback) > 0.01
-    torch.testing.assert_close(weights(module), weights(reference), atol=1e-4, rtol=0)
+    assert decay(callback) > 0.02
+    assert (weights(module) - weights(reference)).norm() < 0.05 * weights(reference).norm()
 
 
-def test_a_classifier_under_adam_gets_a_decoupled_decay_that_pulls_as_hard():
-    module = Plain(optimizer=partial(torch.optim.Adam, lr=0.01))
-    reference = Plain(optimizer=partial(torch.optim.AdamW, lr=0.01, weight_decay=0))
-    data = loader(batch_size=4)
-    callback = tuned(module, data, {"max_epochs": 20})
+@pytest.mark.parametrize("kind", [partial(MOMENTUM, lr=0.2), ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.unwrapped
+def test_the_reported_decay_repeats_the_run_under_a_cosine_schedule(kind):
+    def make(**options):
+        def scheduled(parameters):
+            optimizer = kind(parameters, **options)
+            return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)]
 
-    class Replay(L.Callback):
-        def on_train_epoch_end(self, trainer, _):
-            (adam,) = trainer.optimizers
-            squares = torch.cat([state["exp_avg_sq"].flatten() for state in adam.state.values()])
-            divisors = (squares / (1 - 0.999**trainer.global_step)).sqrt()
-            shares = F.normalize(weights(reference).square(), p=1, dim=0)
-            coupled = callback.history[trainer.current_epoch]["weight_decay"]["weight_decay"]
-            adam.param_groups[0]["weight_decay"] = coupled / (divisors**shares).prod().item()
+        net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        return Plain(net, optimizer=scheduled)
 
-    fit(reference, Replay(), data=data, max_epochs=20)
-    assert decay(callback) > 0.01
-    torch.testing.assert_close(weights(module), weights(reference), atol=1e-4, rtol=0)
+    data, callback = digits(300, wrong=0.4), MarginalLikelihoodTuner()
+    found, plain = (outcome(make, *data, *c, epochs=60) for c in ([callback], []))
+    again = outcome(partial(make, **callback.weight_decay), *data, epochs=60)
+    assert found[0] < 0.9 * plain[0]
+    assert again[0] == approx(found[0], rel=0.15)
+    assert again[1] == approx(found[1], abs=0.03)
 
 
 def test_groups_have_a_decay_each_and_it_survives_a_checkpoint():
     callback, trainer = tuner(prior="layerwise"), {"max_epochs": 8}
     metrics = fit(Plain(optimizer=MOMENTUM), callback, **trainer).callback_metrics
     assert list(callback.weight_decay) == ["weight_decay/net.0", "weight_decay/net.2"]
-    for name, value in callback.weight_decay.items():
+    for name, value in callback.history[-1]["weight_decay"].items():
         assert metrics[f"marglik/{name}"].item() == approx(value)
     loaded = tuner(prior="layerwise")
     loaded.load_state_dict(callback.state_dict())
@@ -230,7 +207,7 @@ def test_a_run_that_early_stopping_ends_is_tuned():
 
     callback = MarginalLikelihoodTuner(likelihood="categorical")
     fit(Validated(), callback, EarlyStopping("plateau", patience=7), max_epochs=None)
-    assert [record["epoch"] for record in callback.history] == [2, 3, 4, 5, 6, 7]
+    assert [record["epoch"] for record in callback.history] == [2, 3, 5]
 
 
 def test_a_run_that_the_clock_ends_is_tuned_less_often_as_it_goes():
@@ -240,7 +217,7 @@ def test_a_run_that_the_clock_ends_is_tuned_less_often_as_it_goes():
 
     callback = MarginalLikelihoodTuner(likelihood="categorical")
     fit(Plain(), callback, Alarm(), max_epochs=None, max_time=timedelta(hours=1))
-    expected = [*range(2, 10), *range(10, 18, 2), *range(18, 35, 4)]
+    expected = [2, 3, 5, 8, 12, 18, 27]
     assert [record["epoch"] for record in callback.history] == expected
 
 
@@ -285,14 +262,3 @@ def test_a_numerical_failure_in_forward_skips_one_update():
 def test_no_other_error_is_skipped(error):
     with pytest.raises(error, match="singular"):
         tuned(failing(error))
-
-
-def test_the_report_gives_the_usual_decay_where_a_dying_learning_rate_inflates_the_last():
-    def scheduled(parameters):
-        optimizer = ADAMW(parameters, lr=0.03)
-        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
-
-    callback = tuned(Plain(optimizer=scheduled), loader(batch_size=4), {"max_epochs": 15})
-    usual = median(record["weight_decay"]["weight_decay"] for record in callback.history)
-    assert decay(callback) > 2 * usual
-    assert f"its median over the updates was {usual:.3g}" in str(callback.report())

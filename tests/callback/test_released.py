@@ -19,7 +19,7 @@ def test_a_calibrated_run_with_anchors_goes_on():
     _, callback, _ = released.run(ckpt_path=CHECKPOINT, max_epochs=4)
     assert callback.history[:2] == saved["history"]
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3]
-    assert callback.history[2]["products"] > 0
+    assert "carried over" not in callback.history[2]["estimator"]
     kept = {key: saved["run"][key] for key in ("anchors", "covered", "group_of", "loss_factor")}
     assert kept["anchors"]
     assert_holds(callback.state_dict()["run"], kept)

@@ -20,7 +20,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ
 from lightning_marglik.likelihoods import GeneralizedCrossEntropy
 from lightning_marglik.tuning.formats import FORMAT
-from tests.modules import Plain, fit, loader, precision, tuned, tuner, weights
+from tests.modules import Plain, fit, loader, noisy, precision, tuned, tuner, weights, wide
 
 FIXTURES = Path(__file__).parents[1] / "checkpoints"
 
@@ -96,6 +96,18 @@ def test_no_update_is_lost_or_repeated(saving, step):
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3, 4]
 
 
+def test_added_decay_resumes_bit_for_bit_between_updates():
+    def go(*callbacks, **options):
+        module, callback = Plain(wide(), optimizer=partial(torch.optim.Adam, lr=0.03)), tuner()
+        fit(module, callback, *callbacks, data=noisy(), max_epochs=20, **options)
+        return weights(module).tolist(), callback.history, callback.weight_decay
+
+    whole = go(saver(save_on_train_epoch_end=True), enable_checkpointing=True)
+    assert whole[2]["weight_decay"] > 0
+    assert 9 not in [record["epoch"] for record in whole[1]]
+    assert go(ckpt_path="30.ckpt") == whole
+
+
 def test_a_longer_run_does_not_go_back_into_burn_in():
     run(saver(), burn_in=0.5)
     callback = tuner(likelihood=None, burn_in=0.5, every_n_epochs=1)
@@ -161,6 +173,10 @@ def test_every_released_format_opens_whole(version):
     )
     saved = torch.load(path, weights_only=True)["callbacks"]["MarginalLikelihoodTuner"]
 
+    if version == 2:  # These steered rules that are gone. The decay that they gave is compared.
+        saved["run"] |= {"decay": {"is_whole": False}, "calibration": {}}
+        del saved["schedule"]["is_urgent"]
+
     class Compare(L.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if trainer.global_step == 6:
@@ -168,6 +184,24 @@ def test_every_released_format_opens_whole(version):
 
     _, callback = run(Compare(), ckpt_path=path, **options)
     assert [record["epoch"] for record in callback.history] == [0, 1, 2, 3, 4]
+
+
+def test_a_run_of_format_2_keeps_its_added_decay_until_the_next_update():
+    checkpoint = torch.load(FIXTURES / "format-2.ckpt")
+    checkpoint["callbacks"]["MarginalLikelihoodTuner"]["weight_decay"]["weight_decay/net.0"] = 0.7
+    torch.save(checkpoint, "raised.ckpt")
+
+    class Look(L.Callback):
+        def on_after_backward(self, trainer, module):
+            self.before = module.net[0].weight.detach().clone()
+
+        def on_before_optimizer_step(self, trainer, module, _):
+            mean = trainer.callbacks[0].state_dict()["run"]["mean"]["net.0.weight"]
+            seen.append((module.net[0].weight.detach() - mean).norm() / (self.before - mean).norm())
+
+    seen = []
+    run(Look(), ckpt_path="raised.ckpt", prior="layerwise", prior_mean="initial")
+    assert seen[:3] == approx([1 - 0.02 * 0.69] * 3, rel=1e-4)
 
 
 def test_a_run_of_format_1_keeps_its_whole_prior_until_the_next_update():

@@ -60,6 +60,7 @@ def test_reaches_the_maximum_of_the_closed_form_evidence(start, fixed_point, flo
         {"max_epochs": 150},
         likelihood="gaussian",
         prior_precision=start,
+        apply="all",
         every_n_epochs=5,
         fixed_point=fixed_point,
     )

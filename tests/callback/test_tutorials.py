@@ -258,12 +258,14 @@ STYLES = [*Base.__subclasses__(), Variational]
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_it_is_tuned(style, caplog):
+def test_it_is_tuned(style, caplog, monkeypatch):
+    # torch_geometric 2.8 reads its layers' annotations by a private function that Python changed.
+    monkeypatch.setattr("torch_geometric.inspector.eval_type", lambda value, _: value)
     module, data, tuner = style(), style.loader(), MarginalLikelihoodTuner()
     with warnings.catch_warnings(), caplog.at_level("INFO"):
         warnings.filterwarnings("error", "MarginalLikelihoodTuner")
         fit(module, tuner, data=data, max_epochs=4)
-    assert len(tuner.history) == 4 - (style in (WordModel, Sentences, Variational))  # Frugal runs.
+    assert len(tuner.history) == 4
     assert f"Evidence: {style.likelihood}," in caplog.text
     assert ("other terms" in caplog.text) == (style in (Variational, Distilled, Segmenter))
     assert tuner.state_dict()["run"]["n_observations"] == pytest.approx(style.observations)

@@ -24,7 +24,6 @@ from tests.modules import (
     blobs,
     fit,
     loader,
-    mlp,
     module_with,
     packed,
     precision,
@@ -142,10 +141,9 @@ def test_an_attribute_that_forward_sets_is_left_alone():
     "net",
     [
         lambda: nn.LazyLinear(3),
-        lambda: torch.jit.script(mlp()),
         lambda: nn.utils.weight_norm(nn.Linear(4, 3)),
     ],
-    ids=["lazy", "scripted", "old weight norm"],
+    ids=["lazy", "old weight norm"],
 )
 def test_unusual_layers_tune_and_predict(net):
     module = Plain(net())

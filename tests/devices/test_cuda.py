@@ -91,7 +91,6 @@ def test_views_and_a_precision_for_each_unit_equal_the_cpus(precision):
     torch.testing.assert_close(*results, rtol=0.1, atol=0.01)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="reads the switch that torch 2.9 added")
 def test_tf32_is_off_inside_and_back_afterwards():
     torch.set_float32_matmul_precision("high")
     try:
@@ -107,7 +106,6 @@ def test_tf32_is_off_inside_and_back_afterwards():
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="sets the switch that torch 2.9 added")
 def test_tf32_that_was_set_in_the_newer_way():
     matmul = torch.backends.cuda.matmul
     matmul.fp32_precision = "tf32"

@@ -41,10 +41,6 @@ def with_rules(model, x):
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build, though no GPU")
-@pytest.mark.skipif(
-    torch.__version__ < "2.7" and not torch.cuda.is_available(),
-    reason="autograd aborts on a fake CUDA tensor",
-)
 @pytest.mark.parametrize("name", [name for name in NETWORKS if name not in CANNOT_BE_FAKED])
 def test_cudas_own_nodes_have_the_rules_that_the_cpus_have(name, monkeypatch):
     model, x, _ = build(name)
@@ -89,9 +85,8 @@ def guard_of(model):
     return guarded(Objective(model, None), [], Ranks(torch.device("cpu")))
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_a_scripted_lstm_runs_without_cudnn():
-    with guard_of(torch.jit.script(nn.LSTM(2, 2))):
+def test_an_lstm_runs_without_cudnn():
+    with guard_of(nn.LSTM(2, 2)):
         assert not torch.backends.cudnn.enabled
     assert torch.backends.cudnn.enabled
 
@@ -105,7 +100,6 @@ def test_a_kernel_with_no_deterministic_form_may_run_in_an_update(request):
         torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
 
 
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="an older torch")
 def test_the_precision_of_products_still_follows_torchs_own_switch(monkeypatch):
     torch.backends.cuda.matmul.fp32_precision = "none"  # As in a new process.
     with without_tf32():

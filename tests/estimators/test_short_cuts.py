@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from lightning_marglik.estimators.occasional import OccasionalKFAC
 from pytest import approx
 
 from lightning_marglik import log_evidence
 from lightning_marglik.estimators import KFAC, Exact
 from lightning_marglik.estimators.cholesky import RelativeLogDet
-from lightning_marglik.estimators.occasional import OccasionalKFAC
 from lightning_marglik.likelihoods import Gaussian, Huber, Laplace, StudentT
 from tests.modules import blobs, mlp
 

@@ -165,5 +165,4 @@ def test_a_layer_is_scale_free_if_scaling_it_changes_no_output(function, after, 
 
 
 def test_every_operation_in_the_table_is_one_of_torchs():
-    newer = {"FusedRmsNormBackward0"} if torch.__version__ < "2.9" else set()
-    assert OPERATIONS.keys() - set(dir(torch._C._functions)) == newer
+    assert OPERATIONS.keys() <= set(dir(torch._C._functions))
