@@ -171,8 +171,8 @@ class MarginalLikelihoodTuner(Callback):
     def weight_decay(self) -> dict[str, float]:
         """A constant ``weight_decay`` for the user's optimizer, which stands for this run's.
 
-        It is the mean of the decay so far, weighed by the learning rate. Under the whole prior it
-        is the latest. :attr:`history` has the decay that each update put in force.
+        It is the mean since the tuner first changed it, weighed by the learning rate. Under the
+        whole prior it is the latest. :attr:`history` has the decay that each update put in force.
 
         The key is ``"weight_decay"``, with ``/<group>`` where the prior has several groups, and
         ``/<optimizer>`` where optimizers differ in kind. Where a group's weights differ, the value
@@ -181,11 +181,12 @@ class MarginalLikelihoodTuner(Callback):
         self._collect()
         if not (parts := self._parts):
             return dict(self._saved.get("weight_decay", {}))
-        now = parts.penalty.decay.in_force()
-        if parts.state.dose.is_whole:
-            return now
-        own = {key: change.own for key, change in parts.penalty.decay.by_group().items()}
-        return mean_decay(self.history, own, parts.penalty.gauge.distance) or now
+        decay, distance = parts.penalty.decay, parts.penalty.gauge.distance
+        # A run that was resumed from a released checkpoint has no distances until its next update.
+        if decay.state.dose.is_whole or not any("distance" in record for record in self._history):
+            return decay.in_force()
+        changes = decay.by_group().items()
+        return {key: mean_decay(self._history, key, x.own, distance) for key, x in changes}
 
     def relevance(self) -> dict[str, Tensor]:
         """For each layer whose inputs have their own precisions, how much each input matters.

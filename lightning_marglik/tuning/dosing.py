@@ -46,7 +46,7 @@ def goal(left_out: float) -> float:
 
 def next_fraction(fraction: float, misfit: float, goal: float, pace: float) -> float:
     """The share of each weight's room to add. Updates that are closer have a lower ``pace``."""
-    excess = max(-1.0, min(1.0, _log_odds(goal) - _log_odds(misfit)))
+    excess = max(-1.0, min(1.0, policy.RESPONSE * (_log_odds(goal) - _log_odds(misfit))))
     return max(0.0, min(1.0, fraction + pace * excess))
 
 

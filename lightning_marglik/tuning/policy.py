@@ -57,6 +57,8 @@ STRIDE_FACTORS = (1.3, 0.5)
 
 GOAL_POWER = 3
 """The goal is the stand-in's left-out misfit to this power. At 2, augmented runs lose accuracy."""
+RESPONSE = 1.0
+"""The share of the room that an update adds, for each unit of log odds that the fit is too close."""
 FASTEST = 1 / 500
 """The most that added decay takes of a weight in a step. Adam's steps stay large as it fits, so
 under a faster decay the weights are little more than the last few."""

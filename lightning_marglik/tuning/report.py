@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Any
 
 import torch
@@ -61,24 +61,23 @@ def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
 
 
 def mean_decay(
-    history: Sequence[Mapping[str, Any]], own: Mapping[str, float], distance: float
-) -> dict[str, float]:
-    """The mean of the decay that training has had, weighed by the learning rate.
+    history: Sequence[Mapping[str, Any]], key: str, own: float, distance: float
+) -> float:
+    """The mean of one decay since the tuner first changed it, weighed by the learning rate.
 
     Args:
-        history: Each update's decay, and the ``distance`` at which it came into force.
-        own: The decay before the first update.
+        history: Each update's decays, and the ``distance`` at which they came into force.
+        key: The decay's name.
+        own: The user's.
         distance: The sum of the learning rates so far.
     """
-    records = [record for record in history if "distance" in record]
-    spans = pairwise([*(record["distance"] for record in records), distance])
-    shares = [(end - start) / distance for start, end in spans] if distance else []
-    pairs = list(zip(shares, (record["weight_decay"] for record in records), strict=False))
-    return {
-        key: start + sum(share * (decays.get(key, start) - start) for share, decays in pairs)
-        for key, start in own.items()
-        if records
-    }
+    course = [(x["distance"], x["weight_decay"].get(key, own)) for x in history if "distance" in x]
+    course = list(dropwhile(lambda point: point[1] == own, course))
+    if not course or course[0][0] >= distance:
+        return own
+    spans = pairwise([*course, (distance, own)])
+    total = sum(decay * (end - start) for (start, decay), (end, _) in spans)
+    return total / (distance - course[0][0])
 
 
 def _decay_change(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) -> Iterator[str]:

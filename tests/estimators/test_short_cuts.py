@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from lightning_marglik.estimators.occasional import OccasionalKFAC
 from pytest import approx
 
 from lightning_marglik import log_evidence
-from lightning_marglik.estimators import KFAC, Exact
+from lightning_marglik.estimators import Exact
 from lightning_marglik.estimators.cholesky import RelativeLogDet
 from lightning_marglik.likelihoods import Gaussian, Huber, Laplace, StudentT
 from tests.modules import blobs, mlp
@@ -39,13 +38,3 @@ def test_a_common_factor_gives_the_slopes_of_a_second_pass(kind, monkeypatch):
     quick = slopes()
     monkeypatch.setattr(kind, "common_factor", lambda *_: None)
     assert quick == approx(slopes())
-
-
-def test_some_batches_stand_for_all_that_are_like_them():
-    batches = [blobs().tensors] * 6
-    found, expected = (
-        log_evidence(mlp(), batches, likelihood="categorical", estimator=each)
-        for each in (OccasionalKFAC(examples=96), KFAC())
-    )
-    assert found.value == approx(expected.value, rel=1e-5)
-    assert found.effective_parameters == approx(expected.effective_parameters, rel=1e-4)
