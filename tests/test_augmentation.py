@@ -204,7 +204,7 @@ def test_a_noise_that_the_network_uses_too_is_stepped_on_the_whole_sample():
         module = Plain(loss=Gaussian())
         if is_inside:
             module.forward = lambda x, m=module: m.net(x) + 0 * m.loss.noise()
-        callback = tuned(module, data, {"max_epochs": 12}, likelihood=None)
+        callback = tuned(module, data, {"max_epochs": 12}, likelihood=None, every_n_epochs=1)
         found.append(callback.hyperparameters["loss.noise"].item())
     assert found[1] == approx(found[0], rel=0.1)
 

@@ -45,7 +45,7 @@ def test_it_is_normalised_and_its_curvature_is_its_fisher_information(case):
     assert p.sum().item() == approx(1, rel=1e-5)
     root = likelihood.hessian_root(z[:1], y[:1])(torch.ones(1))
     assert root.item() ** 2 == approx((p @ score.square()).item(), rel=1e-3)
-    assert likelihood.misfit(z, y).min().item() > -1e-7
+    assert (p @ likelihood.errors(z, y).detach()).item() == approx(0, abs=1e-3)
     if isinstance(likelihood, Huber):
         variance = likelihood.variance(torch.tensor(likelihood.scale)).item()
         assert variance == approx((p @ (y - 2).square()).item(), rel=1e-4)
@@ -74,8 +74,7 @@ def test_heteroscedastic_is_a_normal_and_its_curvature_is_its_fisher_information
     root = likelihood.hessian_root(z[:2], GRID[:2])(torch.eye(2).double())
     fisher = scores.T @ (scores * log_p.exp()[:, None] * 1e-3)
     torch.testing.assert_close(root.T @ root, fisher, rtol=1e-6, atol=1e-6)
-    (slopes,) = torch.autograd.grad(likelihood.misfit(z, GRID).sum(), z)
-    torch.testing.assert_close(slopes, -scores)
+    torch.testing.assert_close(likelihood.errors(z, GRID), torch.stack([GRID - 2, 0 * GRID], 1))
 
 
 @pytest.mark.trains

@@ -22,7 +22,7 @@ from lightning_marglik.posterior.predictive import copy_of
 from lightning_marglik.posterior.targets import described
 from lightning_marglik.priors import Prior
 from lightning_marglik.ranks import Ranks
-from lightning_marglik.residuals import Residuals
+from lightning_marglik.residuals import Fit
 from lightning_marglik.saliency import measure_saliency
 from lightning_marglik.snapshots import Snapshot
 from lightning_marglik.tuning import relevance
@@ -235,12 +235,12 @@ def test_idle_inputs_are_swept_only_if_they_take_most_of_the_parameters(idle_cou
     assert found["w"].tolist() == [0, expected]
 
 
-def test_haste_is_for_regressions_and_for_wide_shallow_networks():
-    def haste(hardness, weights_per_count, depth=3):
-        return relevance.haste_for(Residuals(0, 0, 0.9, hardness, depth), weights_per_count)
+def test_a_regression_and_a_wide_network_give_up_inputs_sooner():
+    def haste(accuracy, weights_per_count):
+        return relevance.haste_for(Fit(0.1, accuracy), weights_per_count)
 
-    assert haste(None, None) > 1 > haste(1.0, None)
-    assert haste(1.0, 1000) == 100 > haste(1.0, 1000, depth=8) > 1 > haste(1.0, 10)
+    assert haste(None, None) > 1 > haste(0.9, None)
+    assert haste(0.9, 5) < haste(0.9, 50) < haste(0.9, 1e4) == haste(0.9, 1e5)
 
 
 def test_the_plot_names_the_most_relevant_and_sums_the_rest():

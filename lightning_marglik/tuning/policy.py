@@ -27,7 +27,7 @@ STAND_IN_EXAMPLES = 512
 
 # --- The reuse of an estimate ---
 
-MOST_AGE = 3.0
+MOST_AGE = 2.0
 """The curvature is measured again once training has gone on this many times as long."""
 MOST_DRIFT = 10.0
 """It is also measured again once a precision has moved by this factor, which no power law spans."""
@@ -57,8 +57,9 @@ STRIDE_FACTORS = (1.3, 0.5)
 
 GOAL_POWER = 3
 """The goal is the stand-in's left-out misfit to this power. At 2, augmented runs lose accuracy."""
-RESPONSE = 1.0
-"""The share of the room that an update adds, for each unit of log odds that the fit is too close."""
+RESPONSE = 3.0
+"""The share of the room that an update adds for each unit of log odds by which the fit is too
+close. Wrong labels are memorised within a few epochs, so the decay must come quickly."""
 FASTEST = 1 / 500
 """The most that added decay takes of a weight in a step. Adam's steps stay large as it fits, so
 under a faster decay the weights are little more than the last few."""

@@ -117,7 +117,7 @@ def test_a_changing_loss_resumes_bit_for_bit(name, options):
         assert resumed[1] == whole[1]
 
 
-def test_a_frugal_run_keeps_its_pace_when_it_is_resumed_under_other_terms():
+def test_a_run_keeps_its_pace_when_it_is_resumed_under_other_terms():
     def run(*callbacks, **more):
         made, callback = module(phases(absolute, classes, at=4)), tuner(likelihood=None)
         made.net[0], made.net[2] = nn.Linear(4, 600), nn.Linear(600, 3)

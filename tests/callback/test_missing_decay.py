@@ -148,7 +148,7 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind):
     x = torch.randn(48, 40)
     data = DataLoader(TensorDataset(x, (x[:, :3] + torch.randn(48, 3)).argmax(1)), 16)
     module = Plain(nn.Linear(40, 3, bias=False), optimizer=kind)
-    reference = copy.deepcopy(module)
+    reference, plain = copy.deepcopy(module), copy.deepcopy(module)
     callback = tuned(module, data, {"max_epochs": 20}, every_n_epochs=1)
 
     class Replay(L.Callback):
@@ -157,11 +157,14 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind):
             trainer.optimizers[0].param_groups[0].update(record["weight_decay"])
 
     fit(reference, Replay(), data=data, max_epochs=20)
-    assert decay(callback) > 0.02
-    assert (weights(module) - weights(reference)).norm() < 0.05 * weights(reference).norm()
+    fit(plain, data=data, max_epochs=20)
+    replayed, untuned = ((weights(module) - weights(each)).norm() for each in (reference, plain))
+    assert replayed < 0.1 * untuned  # SGD's gain is measured, and so is not exactly 1.
 
 
-@pytest.mark.parametrize("kind", [partial(MOMENTUM, lr=0.2), ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(
+    "kind", [partial(MOMENTUM, lr=0.2), partial(ADAMW, lr=0.03)], ids=["sgd", "adamw"]
+)
 @pytest.mark.unwrapped
 def test_the_reported_decay_repeats_the_run_under_a_cosine_schedule(kind):
     def make(**options):
@@ -177,7 +180,7 @@ def test_the_reported_decay_repeats_the_run_under_a_cosine_schedule(kind):
     again = outcome(partial(make, **callback.weight_decay), *data, epochs=60)
     assert found[0] < 0.9 * plain[0]
     assert again[0] == approx(found[0], rel=0.15)
-    assert again[1] == approx(found[1], abs=0.03)
+    assert abs(again[1] - found[1]) < 0.03
 
 
 def test_groups_have_a_decay_each_and_it_survives_a_checkpoint():

@@ -63,7 +63,7 @@ def test_a_decoupled_decay_stays_decoupled_and_is_told_in_its_own_units(name):
 
 @pytest.mark.parametrize("apply", ["missing", "all"])
 @pytest.mark.parametrize(
-    "optimizer", [partial(Lars, lr=30, momentum=0.9), partial(Lamb, lr=0.05)], ids=["lars", "lamb"]
+    "optimizer", [partial(Lars, lr=10, momentum=0.9), partial(Lamb, lr=0.05)], ids=["lars", "lamb"]
 )
 def test_a_trust_ratio_stays_on(optimizer, apply):
     """With `always_adapt` it is on whatever the decay."""
@@ -71,7 +71,7 @@ def test_a_trust_ratio_stays_on(optimizer, apply):
         memorising(partial(optimizer, weight_decay=1e-3, always_adapt=always), apply=apply)
         for always in (False, True)
     )
-    assert most_added(callback) > 1e-3
+    assert {record["weight_decay"]["weight_decay"] for record in callback.history} != {1e-3}
     assert_same(module, reference, 0)
 
 

@@ -61,8 +61,8 @@ def robust():
 
 
 FITS = {
-    "calibrated": trajectory,
-    "uncalibrated": partial(trajectory, n_data=2560),
+    "every epoch": trajectory,
+    "a tenth of the data": partial(trajectory, n_data=2560),
     "batch norm": partial(trajectory, norm=nn.BatchNorm1d),
     "batch norm, whole prior": partial(trajectory, norm=nn.BatchNorm1d, apply="all"),
     "layerwise, initial mean": partial(trajectory, prior="layerwise", prior_mean="initial"),
@@ -74,7 +74,7 @@ FITS = {
     ),
     "robust loss": robust,
     "resumed": resumed,
-    "frugal": partial(trajectory, every_n_epochs=None, trainer={"max_epochs": 20}),
+    "the default schedule": partial(trajectory, every_n_epochs=None, trainer={"max_epochs": 20}),
 }
 
 if __name__ == "__main__":
