@@ -111,7 +111,7 @@ class Laplace:
         """The estimator that does the work. Planning takes passes, so it is done once per size."""
         batches = curvature.sample.batches
         numbers = sum(batch.size for batch in batches)
-        shares = curvature.ranks.gather((len(batches), numbers.bit_length()))
+        shares = curvature.ranks.gather((len(batches).bit_length(), numbers.bit_length()))
         problem = (id(estimator), *curvature.weights, *shares, curvature.sample.n_data)
         if problem not in self._choices:
             self._choices[problem] = estimator.prepare(curvature).estimator

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -18,7 +19,7 @@ from lightning_marglik.evidence import Evidence
 from lightning_marglik.laplace import Laplace, last_weight
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
-from lightning_marglik.residuals import watch_fit
+from lightning_marglik.residuals import Fit, watch_fit
 from lightning_marglik.saliency import measure_saliency
 from lightning_marglik.tuning import dosing, policy
 from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
@@ -91,8 +92,8 @@ class Parts:
             goal = self._goal(trainer, pieces)
             dose = replace(dose, goal=goal, goal_is_for=None if goal is None else leading)
         with self._sampled(trainer, pieces) as curvature:
-            state, watch, last = self.state, watch_fit(curvature), _last_matrix(curvature)
-            earlier = self._earlier(trainer.global_step)
+            state, watch, last = self.state, cache(watch_fit(curvature)), _last_matrix(curvature)
+            earlier = self._earlier(trainer.global_step, watch)
             measurement = self.laplace.measure(curvature, state.prior, self.estimator, earlier)
             fit, saliency = watch(), {}
             if fit and (ratios := to_sweep(state, fit)):
@@ -129,17 +130,22 @@ class Parts:
         """Adopt what has been learnt of the training loss's scale."""
         self.adopt(trainer, replace(self.state, loss=replace(self.state.loss, factor=factor)))
 
-    def _earlier(self, step: int) -> Earlier | None:
-        """The default estimator's last estimate, while it is recent and the schedule is our own."""
+    def _earlier(self, step: int, fit: Callable[[], Fit | None]) -> Earlier | None:
+        """The default estimator's last estimate, if that will do. Only an old one needs the fit."""
         state, settings = self.state, self.penalty.decay.settings
-        fields = dict(state.estimate)
-        is_recent = step < policy.MOST_AGE * fields.pop("step", 0)
-        is_scheduled = settings.every_n_epochs or settings.every_n_steps
-        if is_scheduled or not (settings.chooses_estimator and is_recent):
+        if not (state.estimate and settings.reuses_estimates):
             return None
+        fields = dict(state.estimate)
+        is_recent = step < policy.MOST_AGE * fields.pop("step")
         factor, earlier = self.laplace.objective.common_factor(), Earlier(**fields)
         strengths = state.prior.precision.values / (1 if factor is None else factor.item())
-        return earlier if earlier.drift(strengths) < policy.MOST_DRIFT else None
+        if earlier.drift(strengths) > policy.MOST_DRIFT:
+            return None
+        if is_recent:
+            return earlier
+        # While no decay is added and no other value is tuned, nothing in training depends on it.
+        goal = None if state.dose.fraction or state.values else state.dose.goal
+        return earlier if goal is not None and (now := fit()) and now.misfit > goal else None
 
     def _goal(self, trainer: Any, pieces: int) -> float | None:
         objective = self.laplace.objective

@@ -59,11 +59,11 @@ class Gauge:
         if not (window := self._window(group) or self._begin(group)):
             return
         weights = [group[name] for name in window["names"]]
-        gradients = self._parts([0 * x if x.grad is None else x.grad.to_dense() for x in weights])
+        gradients = self._parts([0 * x if x.grad is None else x.grad for x in weights])
         if scale is not None:
             gradients = gradients / scale
-        gradients = gradients.nan_to_num(0, 0, 0)  # A scaler skips the steps that overflow.
-        window["sum"] = window["sum"].to(gradients.device).add(gradients, alpha=rate)
+        gradients = gradients.nan_to_num_(0, 0, 0)  # A scaler skips the steps that overflow.
+        window["sum"] = window["sum"].to(gradients.device).add_(gradients, alpha=rate)
         window["rates"] += rate
 
     @torch.no_grad()
@@ -113,5 +113,6 @@ class Gauge:
         for tensor in tensors:
             if (key := (tensor.numel(), tensor.device)) not in self._places:
                 self._places[key] = torch.arange(_ELEMENTS, device=key[1]) * _PRIME % key[0]
-            parts.append(tensor.reshape(-1).index_select(0, self._places[key]))
+            dense = tensor.to_dense() if tensor.is_sparse else tensor
+            parts.append(dense.reshape(-1).index_select(0, self._places[key]))
         return torch.cat(parts)

@@ -59,7 +59,11 @@ class Penalty:
         """Decay the weights of ``optimizer``. A fused one gets gradients that ``scaler`` scaled."""
         self._applied = True
         is_scaled = _has_scaled_gradients(optimizer, scaler)
-        self._decay(optimizer, scaler.scale if is_scaled else list)
+        if optimizer.defaults.get("line_search_fn") and not self._in_loss and self.decay.groups():
+            raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
+        self._was_in_loss, state = bool(self._in_loss), self.decay.state
+        if state.dose.is_whole or state.dose.changes or state.inputs.haste or self._in_loss:
+            self._decay(optimizer, scaler.scale if is_scaled else list)
         # `get_scale` would wait for a GPU.
         self._show(optimizer, scaler._get_scale_async() if is_scaled else None)
 
@@ -83,14 +87,11 @@ class Penalty:
             p for group in optimizer.param_groups for p in group["params"] if p.requires_grad
         }
         due = stepped - self._in_loss
-        self._was_in_loss = bool(self._in_loss)
         self._in_loss -= stepped
         lists = [[slot for slot in alike if slot.weight in due] for alike in self.decay.alike()]
         slots = [slot for alike in lists for slot in alike]
         if not slots or all(parameter.grad is None for parameter in stepped):
             return
-        if optimizer.defaults.get("line_search_fn"):
-            raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
         if self.decay.state.dose.is_whole:
             _make_gradients_dense(slots)
         changes = []  # All are worked out first, from the weights and the gradients as they are.

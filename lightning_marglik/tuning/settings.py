@@ -45,6 +45,11 @@ class Settings:
         return isinstance(self.estimator, Auto)
 
     @property
+    def reuses_estimates(self) -> bool:
+        """Whether an update may skip the pass for the curvature, as by default it may."""
+        return self.chooses_estimator and not (self.every_n_epochs or self.every_n_steps)
+
+    @property
     def is_dosed(self) -> bool:
         """Whether training gets only the part of the prior that it lacks."""
         return self.apply == "missing" and not self.is_fixed
