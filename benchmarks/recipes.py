@@ -72,7 +72,8 @@ class Module(L.LightningModule):
         return self.net(x)
 
     def on_after_batch_transfer(self, batch: list[Tensor], _: int) -> list[Tensor]:
-        return [crop_and_flip(batch[0]), batch[1]] if self.recipe.crops_and_flips else batch
+        is_augmented = self.recipe.crops_and_flips and self.trainer.training
+        return [crop_and_flip(batch[0]), batch[1]] if is_augmented else batch
 
     def training_step(self, batch: list[Tensor], _: int) -> Tensor:
         x, y = batch

@@ -225,6 +225,12 @@ def last_weight(output: Tensor, weights: Mapping[str, Tensor]) -> str | None:
     return min(ranked)[-1] if ranked else None
 
 
+def last_matrix(curvature: Curvature) -> str | None:
+    """The one that the leading term applies last, on the first rank that has the term."""
+    own = [last_weight(term.output, curvature.weights) for term in curvature.passes.first()[:1]]
+    return next((name for rank in curvature.ranks.gather(own) for name in rank if name), None)
+
+
 def _module_of(name: str) -> str:
     return layer_of(name) if "." in name else ""
 

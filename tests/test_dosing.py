@@ -19,7 +19,7 @@ def drawn_weights(seed):
     stream = random.Random(seed)
     size = partial(stream.lognormvariate, 0, 3)
     return {
-        str(i): dosing.Weight(size(), size(), stream.choice([-1, 0, 1]), size(), size(), i % 2 == 0)
+        str(i): dosing.Weight(size(), size(), stream.choice([-1, 0, 1]), size(), size())
         for i in range(8)
     }
 
@@ -34,7 +34,6 @@ def test_a_decay_stays_between_the_users_and_the_evidences(seed):
             min(weight.own, weight.wanted) <= weight.own + change <= max(weight.own, weight.wanted)
         )
         assert change <= weight.bearable
-        assert change >= 0 or weight.may_fall
 
 
 @pytest.mark.parametrize("pace", [1.0, 0.2])
@@ -56,7 +55,7 @@ def test_a_network_that_is_worse_than_a_constant_gets_nothing_from_a_useless_sta
 
 def test_the_limit_is_named():
     def limit(wanted, bearable, fraction=1.0, is_loose=False):
-        return dosing.limit([dosing.Weight(1, 1, 0, wanted, bearable, True)], fraction, is_loose)
+        return dosing.limit([dosing.Weight(1, 1, 0, wanted, bearable)], fraction, is_loose)
 
     assert (limit(5, 2), limit(5, 9), limit(0.5, 9, 0.3)) == ("speed", "evidence", "evidence")
     assert limit(5, 2, 0.3) == limit(5, 2, 0.0, is_loose=True) == "goal"

@@ -16,7 +16,7 @@ from lightning_marglik.errors import NonFiniteError, OutdatedError
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.estimators.reuse import Earlier
 from lightning_marglik.evidence import Evidence
-from lightning_marglik.laplace import Laplace, last_weight
+from lightning_marglik.laplace import Laplace, last_matrix
 from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.residuals import Fit, watch_fit
@@ -92,7 +92,7 @@ class Parts:
             goal = self._goal(trainer, pieces)
             dose = replace(dose, goal=goal, goal_is_for=None if goal is None else leading)
         with self._sampled(trainer, pieces) as curvature:
-            state, watch, last = self.state, cache(watch_fit(curvature)), _last_matrix(curvature)
+            state, watch, last = self.state, cache(watch_fit(curvature)), last_matrix(curvature)
             earlier = self._earlier(trainer.global_step, watch)
             measurement = self.laplace.measure(curvature, state.prior, self.estimator, earlier)
             fit, saliency = watch(), {}
@@ -170,12 +170,6 @@ class Parts:
             sample = replace(sample, memory=self.state.estimator_memory, tick=tick, amounts=amounts)
             with self.laplace.open(sample, trainable, is_skippable=True) as curvature:
                 yield curvature
-
-
-def _last_matrix(curvature: Curvature) -> str | None:
-    """The one that the leading term applies last, on the first rank that has the term."""
-    own = [last_weight(term.output, curvature.weights) for term in curvature.passes.first()[:1]]
-    return next((name for rank in curvature.ranks.gather(own) for name in rank if name), None)
 
 
 def losses_of(

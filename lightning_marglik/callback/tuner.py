@@ -176,7 +176,7 @@ class MarginalLikelihoodTuner(Callback):
 
         The key is ``"weight_decay"``, with ``/<group>`` where the prior has several groups, and
         ``/<optimizer>`` where optimizers differ in kind. Where a group's weights differ, the value
-        is the median.
+        is the median of those that the tuner has changed.
         """
         self._collect()
         if not (parts := self._parts):

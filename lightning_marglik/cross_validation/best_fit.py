@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_marglik.cross_validation.forgetting import Origin, forget
 from lightning_marglik.cross_validation.kernels import Direction, gram, mixture, normalised
-from lightning_marglik.curvature import Curvature, Sample
+from lightning_marglik.curvature import Sample
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.errors import numerical_failures
 from lightning_marglik.objective import Objective
@@ -34,8 +34,8 @@ def best_fit(
         most: Over all ranks.
     """
     with guarded(objective, names, sample.ranks) as weights, numerical_failures():
-        forget(objective, weights, origin, origin.random_among(weights), sample, sample.seed)
-        curvature = Curvature(objective, weights, sample)
+        shuffled = origin.random_among(weights)
+        curvature = forget(objective, weights, origin, shuffled, sample, sample.seed)
         own: list[Tensor] = []
 
         def directions() -> Iterator[Direction]:
@@ -49,7 +49,7 @@ def best_fit(
                 if len(targets) >= room:
                     return
 
-        kernel = gram(directions(), weights, sample.ranks, sample.seed)
+        kernel = gram(directions(), curvature.weights, sample.ranks, sample.seed)
         parts = [part for rank in sample.ranks.gather(own) for part in rank]
         if len(kernel) < 2:
             return None

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_marglik.curvature import Sample
+from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import share_running_statistics
 from lightning_marglik.devices import generator
 from lightning_marglik.errors import SetupError
+from lightning_marglik.laplace import last_matrix
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import looks_trained
 
@@ -66,8 +67,12 @@ def forget(
     shuffled: Collection[str],
     sample: Sample,
     seed: int,
-) -> None:
-    """Replace the stand-in ``weights`` of ``guarded``, and let BatchNorm measure what follows."""
+) -> Curvature:
+    """Replace the stand-in ``weights`` of ``guarded``, and linearise the network that results.
+
+    A pretrained network is linearised in its last matrix alone. Its features are what fine-tuning
+    builds on, and the kernel of the layers below would drown them.
+    """
     stream = generator(objective.device, seed)
     for name, weight in weights.items():
         if name in shuffled:
@@ -82,6 +87,12 @@ def forget(
                 hooks.enter_context(norm.register_forward_pre_hook(_measure))
             sample.run(objective, 0)
     share_running_statistics(objective.model, sample.ranks)
+    curvature = Curvature(objective, weights, sample)
+    kept = [weight for name, weight in weights.items() if name not in shuffled]
+    known = sum(weight.numel() for weight in kept if looks_trained(weight))
+    is_pretrained = 2 * known > sum(weight.numel() for weight in weights.values())
+    last = last_matrix(curvature) if sample.ranks.agree(is_pretrained) else None
+    return Curvature(objective, {last: weights[last]}, sample) if last else curvature
 
 
 @torch.no_grad()

@@ -85,8 +85,7 @@ def stand_in(
         _require_room(trained, memory)
 
         def drawn(seed: int) -> Curvature:
-            forget(objective, weights, origin, shuffled, sample, seed)
-            return Curvature(objective, weights, sample)
+            return forget(objective, weights, origin, shuffled, sample, seed)
 
         yield StandIn(TrainingOutputs(trained), trained.survey(), drawn, sample.seed, memory)
 

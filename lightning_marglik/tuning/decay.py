@@ -138,31 +138,31 @@ class Decay:
     def weights(
         self, sizes: Mapping[str, float], peaks: Mapping[str, float], last: str | None
     ) -> dict[str, Weight]:
-        """What the rule needs to know of each weight.
+        """What the rule needs to know of each weight whose decay it may change.
 
         Args:
             sizes: The weights' squared distances from the prior's mean.
             peaks: The highest learning rate that each of the optimizers' groups has had.
             last: The matrix that the network applies last.
         """
-        state, found = self.state, {}
+        state, found, scale_free = self.state, {}, self.state.scale_free
         for first, group in self.groups():
             unit, peak = self._unit(first), peaks.get(first.name) or math.inf
             is_sgd = isinstance(innermost(first.optimizer), SGD)
             fastest = policy.FASTEST_UNDER_SGD if is_sgd else policy.FASTEST
-            for name in filter(sizes.__contains__, group):
+            # Shrinking a weight that feeds a normalisation only makes its steps noisier.
+            for name in (name for name in group if name in sizes and name not in scale_free):
                 found[name] = Weight(
                     size=sizes[name],
                     own=0.0 if state.prior.mean else decay_of(first.group),
                     change=state.dose.changes.get(name, 0.0),
                     wanted=self._wanted[name] * self._gain(first) / unit,
                     bearable=(policy.FASTEST_LAST_LAYER if name == last else fastest) / unit / peak,
-                    may_fall=name not in state.scale_free,
                 )
         return found
 
     def by_group(self) -> dict[str, Change]:
-        """In each of the prior's groups, the decay of the element whose change is the median."""
+        """In each of the prior's groups, the median decay of the elements that it has changed."""
         members: dict[str, list[tuple[Change, int]]] = {}
         gains = self.state.dose.gains
         for slot in self.slots():
@@ -211,7 +211,8 @@ class Decay:
 
 
 def _median(members: list[tuple[Change, int]]) -> Change:
-    """Of changes that each hold for so many elements."""
+    """Of changes that each hold for so many elements. Those that change nothing are left out."""
+    members = [(change, size) for change, size in members if change.now != change.own] or members
     members = sorted(members, key=lambda member: (member[0].now - member[0].own, member[0].own))
     counts = list(accumulate(count for _, count in members))
     return members[bisect_left(counts, counts[-1] / 2)][0]

@@ -19,7 +19,6 @@ class Weight(NamedTuple):
         change: What the tuner now adds to that. It is negative if the user's has been lowered.
         wanted: The decay that the evidence asks for.
         bearable: The most that can be added before the weight is little more than noise.
-        may_fall: Whether the evidence can tell that its decay is too strong.
     """
 
     size: float
@@ -27,7 +26,6 @@ class Weight(NamedTuple):
     change: float
     wanted: float
     bearable: float
-    may_fall: bool
 
     @property
     def room(self) -> float:
@@ -58,7 +56,7 @@ def changes(weights: Mapping[str, Weight], fraction: float, is_loose: bool) -> d
     found = {}
     for name, weight in weights.items():
         is_too_strong = is_loose and weight.own > policy.TOO_STRONG * weight.wanted
-        is_lowered = weight.may_fall and (is_too_strong or weight.change < 0)
+        is_lowered = is_too_strong or weight.change < 0
         found[name] = fraction * weight.room + is_lowered * min(0.0, weight.wanted - weight.own)
     return {name: change for name, change in found.items() if change}
 
