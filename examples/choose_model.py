@@ -1,11 +1,9 @@
-"""Choose without a validation set: an architecture, an epoch, and the trials of an Optuna study."""
+"""Choose without a validation set: an architecture, and the trials of an Optuna study."""
 
 import argparse
-import tempfile
 
 import lightning as L
 import optuna
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 from examples import demo
@@ -25,11 +23,11 @@ def cnn() -> nn.Module:
     return nn.Sequential(*convolution, nn.Flatten(), nn.Linear(8 * 6 * 6, 10))
 
 
-def train(net: nn.Module, epochs: int, *callbacks: L.Callback) -> Evidence:
+def train(net: nn.Module, epochs: int) -> Evidence:
     L.seed_everything(0, verbose=False)
     model, loader = demo.Classifier(), demo.loaders()[0]
     model.net, tuner = net, MarginalLikelihoodTuner()
-    demo.quiet_trainer(epochs, tuner, *callbacks).fit(model, loader)
+    demo.quiet_trainer(epochs, tuner).fit(model, loader)
     return tuner.evidence(model, loader, estimator=SLQ(tolerance=0.1), cross_validate=True)
 
 
@@ -38,16 +36,6 @@ def architecture(epochs: int) -> None:
     ranking = compare({name: train(net, epochs) for name, net in (nets | {"CNN": cnn()}).items()})
     print(ranking)
     plotting.plot_comparison(ranking).figure.savefig("comparison.png")
-
-
-def epoch(epochs: int) -> None:
-    monitor = {"monitor": "marglik/log_evidence", "mode": "max"}
-    with tempfile.TemporaryDirectory() as folder:
-        best = ModelCheckpoint(folder, "{epoch}", **monitor)
-        train(mlp(32, 1), epochs, best, EarlyStopping(**monitor, patience=10))
-    print(
-        f"Kept {best.best_model_path.removeprefix(folder)}: {best.best_model_score:.3f} nats each"
-    )
 
 
 def study(epochs: int, trials: int = 6) -> None:
@@ -61,7 +49,7 @@ def study(epochs: int, trials: int = 6) -> None:
 
 
 if __name__ == "__main__":
-    choices = {"architecture": architecture, "epoch": epoch, "study": study}
+    choices = {"architecture": architecture, "study": study}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=choices)
     choices[parser.parse_args().what](60)

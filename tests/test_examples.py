@@ -92,10 +92,9 @@ def test_custom_losses(capsys):
     ("run", "expected"),
     [
         (choose_model.architecture, "Ranked by"),
-        (choose_model.epoch, "Kept"),
         (lambda epochs: choose_model.study(epochs, trials=1), "Best"),
     ],
-    ids=["architecture", "epoch", "study"],
+    ids=["architecture", "study"],
 )
 def test_choosing(run, expected, capsys, monkeypatch):
     monkeypatch.setattr(demo, "LABELS", 60)
