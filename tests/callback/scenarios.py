@@ -21,7 +21,7 @@ from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
 from tests.callback.trajectories import trajectory
-from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
+from tests.modules import Plain, blobs, fit, loader, mlp, noisy, sgd, tuned, tuner, weights, wide
 
 DETERMINISTIC = {"estimator": KFAC()}
 
@@ -112,7 +112,8 @@ def missing_decay(trainer, sharded=False):
         optimizer = partial(
             ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, lr=0.05, weight_decay=0.01
         )
-    found = outcome(trainer, partial(Plain, loss=Categorical(), optimizer=optimizer), epochs=24)
+    module = partial(Plain, wide(), Categorical(), optimizer)
+    found = outcome(trainer, module, data=noisy().dataset, epochs=24, estimator=KFAC())
     assert found["decay"] > 0.02
     return found
 
