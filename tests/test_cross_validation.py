@@ -63,7 +63,8 @@ def test_the_kernel_is_the_dense_one(name, float64):
     sample = Sample([*map(Snapshot.around, dense.in_batches(x, y, 8))], Ranks(objective.device))
     with guarded(objective, objective.floating, sample.ranks) as own:
         curvature = Curvature(objective, own, sample)
-        found = kernels.by_matrix([kernels.gram(curvature, 5)]), kernels.by_products(curvature, 0)
+        normalised = kernels.normalised([kernels.table_gram(curvature, 5)])
+        found = kernels.by_matrix(normalised), kernels.by_products(curvature, 0)
         torch.testing.assert_close(found[0](slopes), (matrix @ slopes.view(2, 30, 3)).flatten(1))
         torch.testing.assert_close(found[1](slopes), slopes @ jacobian @ jacobian.T)
 

@@ -86,7 +86,7 @@ class Schedule:
             self._short_until = batches, trainer.global_step + (self._every_n_steps or math.inf)
 
     def budget(self, n_data: int, labels: float) -> float:
-        """Space the updates out, and give the examples that each may read.
+        """Space the updates out, and give the examples that each may read, unless that is all.
 
         Args:
             n_data: The examples in an epoch.
@@ -94,7 +94,8 @@ class Schedule:
         """
         fewest = min(n_data, max(policy.FEWEST_EXAMPLES, policy.FEWEST_LABELS / labels))
         self._spacing = max(self.epochs / policy.UPDATES, fewest / n_data / policy.SAMPLED)
-        return policy.SAMPLED * self._spacing * n_data
+        share = policy.SAMPLED * self._spacing
+        return share * n_data if share < 1 else math.inf
 
     def pace(self, last: int) -> float:
         """The steps since the ``last`` update's over those that the default leaves, up to 1."""

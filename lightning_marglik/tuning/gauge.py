@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_marglik.likelihoods.base import at_least_float32
+
 _MATRICES = 4  # In each of an optimizer's groups, so that a step costs few operations.
 _ELEMENTS = 256  # Of each. Their median is then known to a few percent.
 _PRIME = 1_000_003  # A stride that meets all rows and columns.
@@ -51,12 +53,24 @@ class Gauge:
         self._places: dict[tuple[int, torch.device], Tensor] = {}
 
     @torch.no_grad()
+    def begin(self, group: Mapping[str, Tensor]) -> None:
+        """Start to follow a ``group`` from where it is, unless it is being followed."""
+        if self._window(group):
+            return
+        names = [name for name, weight in group.items() if weight.grad is not None]
+        if names := [name for name in names if group[name].ndim > 1] or names:
+            names = names[:: -(-len(names) // _MATRICES)]
+            start = at_least_float32(self._parts([group[name] for name in names]))
+            window = {"names": names, "start": start, "sum": 0 * start, "rates": 0.0}
+            self._windows[next(iter(group))] = window
+
+    @torch.no_grad()
     def note(self, group: Mapping[str, Tensor], rate: float, scale: Tensor | None) -> None:
-        """Call it before each step of a ``group``, whose gradients may have a ``scale``."""
+        """Call it for each step of a ``group``, whose gradients may have a ``scale``."""
         key = next(iter(group))
         self.peaks[key] = max(rate, self.peaks.get(key, 0.0))
         self.distance += rate * (key == next(iter(self.peaks)))
-        if not (window := self._window(group) or self._begin(group)):
+        if not (window := self._window(group)):
             return
         weights = [group[name] for name in window["names"]]
         gradients = self._parts([0 * x if x.grad is None else x.grad for x in weights])
@@ -95,17 +109,6 @@ class Gauge:
     def _window(self, group: Mapping[str, Tensor]) -> dict[str, Any] | None:
         window = self._windows.get(next(iter(group)))
         return window if window and all(name in group for name in window["names"]) else None
-
-    def _begin(self, group: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        names = [name for name, weight in group.items() if weight.grad is not None]
-        if not (names := [name for name in names if group[name].ndim > 1] or names):
-            return None
-        names = names[:: -(-len(names) // _MATRICES)]
-        start = self._parts([group[name] for name in names])
-        start = start.to(torch.promote_types(start.dtype, torch.float32))
-        window = {"names": names, "start": start, "sum": 0 * start, "rates": 0.0}
-        self._windows[next(iter(group))] = window
-        return window
 
     def _parts(self, tensors: list[Tensor]) -> Tensor:
         """The followed elements of each, end to end."""

@@ -62,10 +62,14 @@ class Penalty:
         if optimizer.defaults.get("line_search_fn") and not self._in_loss and self.decay.groups():
             raise SetupError(f"A line search needs the prior's value too. {_IN_THE_LOSS}")
         self._was_in_loss, state = bool(self._in_loss), self.decay.state
+        groups = self._groups_of(optimizer)
+        for _, group in groups:  # The gauge starts from weights that this step has not yet shrunk.
+            self.gauge.begin(group)
         if state.dose.is_whole or state.dose.changes or state.inputs.haste or self._in_loss:
             self._decay(optimizer, scaler.scale if is_scaled else list)
-        # `get_scale` would wait for a GPU.
-        self._show(optimizer, scaler._get_scale_async() if is_scaled else None)
+        scale = scaler._get_scale_async() if is_scaled else None  # `get_scale` waits for a GPU.
+        for first, group in groups:
+            self.gauge.note(group, rate_of(first.group), scale)
 
     def gains(self) -> dict[str, float]:
         """Each weight's, as now measured. One that has not moved keeps its last."""
@@ -76,9 +80,8 @@ class Penalty:
         for first, group in self.decay.groups():
             own = amounts[first.name].own
             coupled = own * is_coupled(first.optimizer, first.group)
-            if gain := self.gauge.gain(
-                group, Decays(coupled, own - coupled, shrinks, state.prior.mean)
-            ):
+            decays = Decays(coupled, own - coupled, shrinks, state.prior.mean)
+            if gain := self.gauge.gain(group, decays):
                 gains |= dict.fromkeys(group, gain)
         return gains
 
@@ -144,10 +147,9 @@ class Penalty:
             for hook in self._hooks.popitem()[1]:
                 hook.remove()
 
-    def _show(self, optimizer: Optimizer, scale: Tensor | None) -> None:
-        for first, group in self.decay.groups():
-            if innermost(first.optimizer) is innermost(optimizer):
-                self.gauge.note(group, rate_of(first.group), scale)
+    def _groups_of(self, optimizer: Optimizer) -> list[tuple[Slot, dict[str, Tensor]]]:
+        stepping = innermost(optimizer)
+        return [each for each in self.decay.groups() if innermost(each[0].optimizer) is stepping]
 
     def _with_ratios(self, slots: Sequence[Slot]) -> list[Slot]:
         return [slot for slot in slots if slot.name in self.decay.state.prior.precision.ratios]
@@ -183,7 +185,9 @@ class Penalty:
         self._resume()
         if has_seen_it_all and not self._applied:
             self._was_in_loss = True
-            self._show(optimizer, None)
+            for first, group in self._groups_of(optimizer):  # A raw optimizer has stepped already.
+                self.gauge.note(group, rate_of(first.group), None)
+                self.gauge.begin(group)
         if (
             has_seen_it_all
             and not self._applied

@@ -159,7 +159,7 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind):
     fit(reference, Replay(), data=data, max_epochs=20)
     fit(plain, data=data, max_epochs=20)
     replayed, untuned = ((weights(module) - weights(each)).norm() for each in (reference, plain))
-    assert replayed < 0.1 * untuned  # SGD's gain is measured, and so is not exactly 1.
+    assert replayed < 0.02 * untuned  # SGD's gain is measured, and so is not exactly 1.
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_q_comes_down_from_a_start_that_is_too_high_unless_it_is_literal():
     found = []
     for normalize in (True, False):
         loss = GeneralizedCrossEntropy(Hyperparameter(0.9, bounds=(0, 1)), normalize=normalize)
-        module, options = Plain(loss=loss, optimizer=adam), {"every_n_epochs": 1}
+        module, options = Plain(loss=loss, optimizer=adam), {"prior": "fixed"}
         tuned(module, loader(300, 100), {"max_epochs": 20}, likelihood=None, **options)
         found.append(float(loss.q))
     assert found[0] < 0.7

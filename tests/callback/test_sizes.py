@@ -139,8 +139,7 @@ def test_two_random_views_in_one_call_are_counted_as_the_refusal_advises():
     )
     with pytest.raises(SetupError, match="Count the views of one example as one row"):
         tuned(module)
-    options = {"estimator": Exact(), "apply": "all"}  # To the stand-in, twins predict each other.
-    assert_same_history(tuned(module, n_data=48, **options), tuned(**options))
+    assert_same_history(tuned(module, n_data=48, estimator=Exact()), tuned(estimator=Exact()))
 
 
 def test_frames_that_are_flattened_and_augmented_need_no_advice():
