@@ -13,6 +13,7 @@ from torch.distributions import Normal
 
 from lightning_marglik import Term, compare, log_evidence
 from lightning_marglik.cross_validation import forgetting, kernels, refit
+from lightning_marglik.cross_validation.forgetting import Origin, forget
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.devices import normal_like
@@ -253,3 +254,16 @@ def test_logits_with_a_large_mean_are_refitted():
     found = cross_validated(model, x, model(x).argmax(1))
     assert found.cross_validated < found.log_likelihood - 1
     assert found.cross_validated_stderr < 30
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_a_pretrained_network_is_linearised_in_its_last_matrix_alone(is_pretrained):
+    net = nn.Sequential(nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 3))
+    if is_pretrained:
+        net[0].weight.data = torch.randn(40, 4) @ torch.randn(4, 40)
+    objective = Objective(net, "categorical")
+    batch = Snapshot.around((torch.randn(8, 40), torch.arange(8) % 3))
+    sample, origin = Sample([batch], Ranks(objective.device)), Origin(net.state_dict())
+    with guarded(objective, objective.floating, sample.ranks) as weights:
+        found = forget(objective, weights, origin, [], sample, 0).weights
+    assert list(found) == (["2.weight"] if is_pretrained else objective.floating)

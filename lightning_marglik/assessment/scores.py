@@ -5,6 +5,7 @@ recipes, and docs/method.md gives the reasons.
 """
 
 import math
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from lightning_marglik.residuals import is_free
 _OCTAVES, _TEMPERATURES = 4, 81
 _MOST_WRONG, _SHARES = 0.6, 61
 _NATS = 2.0  # By which a share of wrong labels must fit better than a smaller one.
-_TRUST = 0.8  # The power of the fitted temperature that is taken.
+_BY_CHANCE = 4.0  # Over the root of the labels' number: the noise in a fitted log temperature.
+_BY_FEATURES = 0.25  # Of the log temperature of the training labels, above the lowest.
 _MOST_SCALE = 2.0
 _OVERLAP = 1.5  # Left-out errors vary this much more than independent ones, as folds share data.
 _LABEL_BIAS = 0.06  # Of one label's standard deviation.
@@ -101,7 +103,7 @@ def noise_in(outputs: Versions, labels: Tensor) -> Noise:
     shares, classes = torch.linspace(0, _MOST_WRONG, _SHARES), outputs.own.shape[1]
     shares = shares[shares < 1 - 1.2 / classes]  # Labels say nothing if all are equally likely.
 
-    def fits(logits: Tensor, some_shares: Tensor) -> Tensor:
+    def fits(logits: Tensor, some_shares: Tensor, unknown: int = 1) -> Tensor:
         losses = [F.cross_entropy(logits / t, labels, reduction="none") for t in temperatures]
         exact = -torch.stack(losses)
         # If every left-out label is predicted, one more of unknown class keeps the fit finite.
@@ -109,22 +111,32 @@ def noise_in(outputs: Versions, labels: Tensor) -> Noise:
         unseen = unseen.clamp(min=-20) / 2
         others = (-exact.expm1() / (classes - 1)).clamp(min=1e-30).log()
         mixed = (torch.logaddexp(exact + (1 - x).log(), others + x.log()) for x in some_shares)
-        return torch.stack([each.sum(1) + unseen for each in mixed])
+        return torch.stack([each.sum(1) + unknown * unseen for each in mixed])
 
     table = fits(outputs.best, shares)
     profile = table.amax(1)
     likeliest, least = int(profile.argmax()), int((profile > profile.max() - _NATS).int().argmax())
     share = shares[likeliest : likeliest + 1]
-    first, second = (
-        temperatures[fits(x, share)[0].argmax()] for x in (outputs.outside, _with_gap(outputs))
-    )
+    own = temperatures[fits(outputs.own, share, unknown=0)[0].argmax()].item()
+    versions = outputs.outside, _with_gap(outputs)
+    left_out = [temperatures[fits(x, share)[0].argmax()].item() for x in versions]
     return Noise(
         share=share.item() if least else 0.0,
         least_share=round(shares[least].item(), 2),
-        temperature=(first * second).item() ** (_TRUST / 2),
+        temperature=_cautious(geometric_mean(left_out), own, len(labels)),
         of_given=temperatures[table[0].argmax()].item(),
         of_true=temperatures[table[likeliest].argmax()].item(),
     )
+
+
+def _cautious(left_out: float, own: float, labels: int) -> float:
+    """The temperature to use, given those that fit left-out labels and the network's ``own``.
+
+    Too high a one does harm, so what chance can explain is taken off. So is more for a network that
+    still errs on its training labels: it may have features that its stand-in lacks.
+    """
+    doubt = _BY_CHANCE / labels**0.5 + _BY_FEATURES * math.log(own * 2**_OCTAVES)
+    return max(left_out / math.exp(doubt), min(left_out, max(own, 1.0)))
 
 
 def true_labels(logits: Tensor, labels: Tensor, share: float) -> Tensor:

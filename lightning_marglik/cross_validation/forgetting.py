@@ -77,9 +77,9 @@ def forget(
     for name, weight in weights.items():
         if name in shuffled:
             order = torch.randperm(weight.numel(), generator=stream, device=weight.device)
-            weight.data = weight.flatten()[order].view(weight.shape)
+            weight.data.copy_(weight.flatten()[order].view(weight.shape))
         elif name in origin.weights:
-            weight.data = origin.weights[name].to(weight, copy=True)
+            weight.data.copy_(origin.weights[name])
     norms = [module for module in objective.model.modules() if isinstance(module, _BatchNorm)]
     if norms and sample.batches:
         with ExitStack() as hooks:

@@ -231,7 +231,7 @@ def test_every_prior(options, optimizer):
     on_both(lambda: Plain(mlp(nn.BatchNorm1d(8)), optimizer=optimizer), **options)
 
 
-def test_the_default_calibrates_and_resumes(tmp_path):
+def test_the_default_decides_and_resumes(tmp_path):
     options = {"norm": nn.BatchNorm1d, "every_n_epochs": 1}
     saver = ModelCheckpoint(tmp_path)
     first = {"max_epochs": 1, "enable_checkpointing": True}
