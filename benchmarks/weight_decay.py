@@ -109,7 +109,7 @@ def main() -> None:
     args = options.parse_args()
     args.methods = [plain, tuned] if args.no_rival else [plain, tuned, held_out]
     if args.named is None:
-        cases = [(drawn.draw(seed), seed) for seed in args.seeds or range(3000, 3100)]
+        cases = [(drawn.draw(seed), seed) for seed in args.seeds or range(5000, 5100)]
     else:
         named = [case for case in drawn.named() if re.search(args.named, case.name)]
         cases = [(case, seed) for case in named for seed in args.seeds or range(3)]

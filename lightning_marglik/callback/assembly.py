@@ -25,6 +25,7 @@ from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.settings import Settings
+from lightning_marglik.tuning.settling import Settling
 from lightning_marglik.tuning.start import carried_over, first_state, resumed_state
 from lightning_marglik.watching.reservoir import Reservoir, most_examples
 from lightning_marglik.watching.sampler import Sampler
@@ -102,7 +103,10 @@ def assembled(
     sampler = Sampler(step, reservoir, ranks, settings.check_loss, trainer.global_step)
     likelihoods = [likelihood for likelihood, _ in losses]
     penalty = Penalty(decay, Gauge(saved.get("gauge")))
-    return Parts(sampler, laplace, hyper_optimizer, penalty, estimator, labels, usual, likelihoods)
+    settling = Settling(saved.get("settling") if kept is None else None)
+    return Parts(
+        sampler, laplace, hyper_optimizer, penalty, settling, estimator, labels, usual, likelihoods
+    )
 
 
 def _estimator(settings: Settings) -> LogDetEstimator:

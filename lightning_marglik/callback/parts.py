@@ -26,6 +26,7 @@ from lightning_marglik.tuning.hyper_optimizer import HyperOptimizer
 from lightning_marglik.tuning.optimizers import trained
 from lightning_marglik.tuning.penalty import Penalty
 from lightning_marglik.tuning.relevance import to_sweep
+from lightning_marglik.tuning.settling import Settling
 from lightning_marglik.tuning.state import State
 from lightning_marglik.tuning.update import Update
 from lightning_marglik.watching.sampler import Sampler
@@ -46,6 +47,7 @@ class Parts:
     laplace: Laplace
     hyper_optimizer: HyperOptimizer
     penalty: Penalty
+    settling: Settling
     estimator: LogDetEstimator
     labels: float
     most_examples: int | None
@@ -125,6 +127,14 @@ class Parts:
             reasons |= {"unused": unused}
         decays = self.penalty.decay.in_force()
         return reasons | {"weight_decay": decays, "distance": self.penalty.gauge.distance}
+
+    def settle(self, is_over: bool) -> None:
+        """After each of the run's last steps: average its weights, if decay is being added."""
+        model, changes = self.laplace.objective.model, self.state.dose.changes
+        if self.settling.has_begun or any(change > 0 for change in changes.values()):
+            self.settling.add(model)
+            if is_over:
+                self.settling.finish(model)
 
     def note_factor(self, trainer: Any, factor: float) -> None:
         """Adopt what has been learnt of the training loss's scale."""

@@ -52,9 +52,7 @@ class Schedule:
         trainer = self._trainer
         batches, step = self._short_until
         is_short = self._batches_seen < batches and trainer.global_step < step
-        is_last_epoch = trainer.current_epoch + 1 >= self.epochs and trainer.is_last_batch
-        is_ending = trainer.should_stop or is_last_epoch or trainer.global_step >= self._steps
-        return bool(self.owed) and (is_ending or not is_short)
+        return bool(self.owed) and (trainer.should_stop or self.is_over or not is_short)
 
     @property
     def may_update(self) -> bool:
@@ -96,6 +94,19 @@ class Schedule:
         self._spacing = max(self.epochs / policy.UPDATES, fewest / n_data / policy.SAMPLED)
         share = policy.SAMPLED * self._spacing
         return share * n_data if share < 1 else math.inf
+
+    @property
+    def is_nearly_over(self) -> bool:
+        """Whether the run is in its last steps, if its length is known."""
+        steps, epochs = self._trainer.global_step / self._steps, self._epochs_done / self.epochs
+        return max(steps, epochs) > 1 - policy.SETTLING
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the step just made is the last that the Trainer's limits allow."""
+        trainer = self._trainer
+        is_last_epoch = trainer.current_epoch + 1 >= self.epochs and trainer.is_last_batch
+        return is_last_epoch or trainer.global_step >= self._steps
 
     def pace(self, last: int) -> float:
         """The steps since the ``last`` update's over those that the default leaves, up to 1."""

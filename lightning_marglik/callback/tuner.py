@@ -270,6 +270,8 @@ class MarginalLikelihoodTuner(Afterwards, Callback):
             if factor and not parts.state.loss.factor:
                 parts.note_factor(trainer, factor * parts.sampler.losses_in_a_step)
             self._schedule.after_batch(batch_idx)
+            if self._schedule.is_nearly_over:
+                parts.settle(self._schedule.is_over)
             if self._schedule.is_due:
                 self._update(trainer, parts)
             elif logs.is_monitored(trainer) and logs.EVIDENCE not in trainer.callback_metrics:
@@ -328,6 +330,7 @@ class MarginalLikelihoodTuner(Afterwards, Callback):
             "exempt": decay.exempt(),
             "skipped": self._skipped,
             "labels_per_example": self._parts.labels,
+            "settling": self._parts.settling.state_dict(),
             "gauge": self._parts.penalty.gauge.state_dict(),
             "watched": {
                 "modes": asdict(objective.modes),

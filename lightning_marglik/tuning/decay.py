@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from lightning_marglik.tuning import policy
-from lightning_marglik.tuning.dosing import Weight
+from lightning_marglik.tuning.dosing import Weight, fastest
 from lightning_marglik.tuning.optimizers import (
     Group,
     coupled_decay,
@@ -149,15 +149,15 @@ class Decay:
         for first, group in self.groups():
             unit, peak = self._unit(first), peaks.get(first.name) or math.inf
             is_sgd = isinstance(innermost(first.optimizer), SGD)
-            fastest = policy.FASTEST_UNDER_SGD if is_sgd else policy.FASTEST
             # Shrinking a weight that feeds a normalisation only makes its steps noisier.
             for name in (name for name in group if name in sizes and name not in scale_free):
+                most = fastest(state.dose.goal or 0, group[name].ndim > 1, name == last, is_sgd)
                 found[name] = Weight(
                     size=sizes[name],
                     own=0.0 if state.prior.mean else decay_of(first.group),
                     change=state.dose.changes.get(name, 0.0),
                     wanted=self._wanted[name] * self._gain(first) / unit,
-                    bearable=(policy.FASTEST_LAST_LAYER if name == last else fastest) / unit / peak,
+                    bearable=most / unit / peak,
                 )
         return found
 

@@ -42,6 +42,17 @@ def goal(left_out: float) -> float:
     return min(left_out, 1.0) ** policy.GOAL_POWER
 
 
+def fastest(goal: float, is_matrix: bool, is_last: bool, is_sgd: bool) -> float:
+    """The most that added decay may take of a weight in one step.
+
+    The last layer sets the confidence. Hidden matrices hold the features, so they get their whole
+    limit only where there is much noise to forget. Biases and gains get nothing.
+    """
+    if is_last:
+        return policy.FASTEST_LAST_LAYER
+    return is_matrix * (policy.FASTEST_UNDER_SGD if is_sgd else policy.FASTEST) * (1 + goal) / 2
+
+
 def next_fraction(fraction: float, misfit: float, goal: float, pace: float) -> float:
     """The share of each weight's room to add. Updates that are closer have a lower ``pace``."""
     excess = max(-1.0, min(1.0, policy.RESPONSE * (_log_odds(goal) - _log_odds(misfit))))

@@ -61,12 +61,14 @@ RESPONSE = 3.0
 """The share of the room that an update adds for each unit of log odds by which the fit is too
 close. Wrong labels are memorised within a few epochs, so the decay must come quickly."""
 FASTEST = 1 / 500
-"""The most that added decay takes of a weight in a step. Adam's steps stay large as it fits, so
+"""The most that added decay takes of a matrix in a step. Adam's steps stay large as it fits, so
 under a faster decay the weights are little more than the last few."""
 FASTEST_UNDER_SGD = 1 / 200
 """The same for SGD, whose steps shrink with the gradient."""
-FASTEST_LAST_LAYER = 1 / 50
+FASTEST_LAST_LAYER = 1 / 100
 """The same for the last layer, which sets the confidence and has no features to lose."""
+SETTLING = 0.15
+"""The share of a run's steps, at its end, whose weights are averaged if decay has been added."""
 TOO_STRONG = 2.0
 """How many times the evidence's decay the user's may be. It may serve ends that are not seen."""
 

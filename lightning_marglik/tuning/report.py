@@ -12,7 +12,7 @@ from lightning_marglik.tuning import policy
 _MOST_NAMES = 3
 _LAST_UPDATES = 3
 _MOST_DRIFT = 1.5
-_FIT = "Its training misfit was {misfit:.1%}, for a goal of {goal:.1%}."
+_FIT = "The training misfit was {misfit:.1%}, for a goal of {goal:.1%}."
 _LIMITS = {
     "not begun": "The network has not begun to fit its data.",
     "loose": f"{_FIT} It needed no more decay.",
