@@ -168,7 +168,7 @@ class MarginalLikelihoodTuner(Afterwards, Callback):
 
         The key is ``"weight_decay"``, with ``/<group>`` where the prior has several groups, and
         ``/<optimizer>`` where optimizers differ in kind. Where a group's weights differ, the value
-        is the median of those that the tuner has changed.
+        is the mean of those that the tuner has changed.
         """
         self._collect()
         if not (parts := self._parts):

@@ -1,10 +1,9 @@
 """The decay in force on each weight, derived from the state."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 from torch import Tensor
@@ -162,7 +161,7 @@ class Decay:
         return found
 
     def by_group(self) -> dict[str, Change]:
-        """In each of the prior's groups, the median decay of the elements that it has changed."""
+        """In each of the prior's groups, the mean decay of the elements that it has changed."""
         members: dict[str, list[tuple[Change, int]]] = {}
         gains = self.state.dose.gains
         for slot in self.slots():
@@ -176,7 +175,7 @@ class Decay:
                 added = 0.0  # It has no size in the optimizer's units until a gain is measured.
             change = Change(decay_of(slot.group), own * (own > _NEARLY_NONE) + added)
             members.setdefault(key, []).append((change, size))
-        return {key: _median(each) for key, each in members.items()}
+        return {key: _mean(each) for key, each in members.items()}
 
     def in_force(self) -> dict[str, float]:
         """The same decays alone."""
@@ -210,9 +209,10 @@ class Decay:
         return f"{key}/{type(innermost(slot.optimizer)).__name__}" if len(classes) > 1 else key
 
 
-def _median(members: list[tuple[Change, int]]) -> Change:
-    """Of changes that each hold for so many elements. Those that change nothing are left out."""
-    members = [(change, size) for change, size in members if change.now != change.own] or members
-    members = sorted(members, key=lambda member: (member[0].now - member[0].own, member[0].own))
-    counts = list(accumulate(count for _, count in members))
-    return members[bisect_left(counts, counts[-1] / 2)][0]
+def _mean(members: list[tuple[Change, int]]) -> Change:
+    """Of the changes that change anything, each of which holds for so many elements."""
+    changed = [(change, size) for change, size in members if change.now != change.own]
+    if not changed:
+        return max(change for change, _ in members)
+    now = fmean([change.now for change, _ in changed], [size for _, size in changed])
+    return Change(max(change.own for change, _ in changed), now)

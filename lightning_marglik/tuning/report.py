@@ -93,6 +93,8 @@ def _decay_change(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]
         yield f"In your optimizer's units, {some(parts)}{'' if is_whole else ' on average'}."
     else:
         yield "Nothing was added to your own weight decay."
+    if state.get("settling", {}).get("is_done"):
+        yield "The run ended on the mean of its last steps' weights, which are less noisy."
     judged = [record for record in history if "limit" in record]
     if judged and now:
         yield _LIMITS[_limit(judged[-1])].format(**judged[-1])

@@ -16,11 +16,16 @@ from lightning_marglik.likelihoods.base import at_least_float32
 
 
 class Settling:
-    """A running mean of a model's trained weights, and of its normalisations' statistics."""
+    """A running mean of a model's trained weights, and of its normalisations' statistics.
+
+    Attributes:
+        is_done: Whether the model has been given such a mean.
+    """
 
     def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
         self._steps: int = saved["steps"] if saved else 0
         self._means: dict[str, Tensor] = dict(saved["means"]) if saved else {}
+        self.is_done = False
 
     @property
     def has_begun(self) -> bool:
@@ -41,11 +46,11 @@ class Settling:
         """Give the model the mean, and start afresh."""
         for name, tensor in _moving(model).items():
             tensor.copy_(self._means.get(name, tensor))
-        self._steps, self._means = 0, {}
+        self._steps, self._means, self.is_done = 0, {}, True
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values for a checkpoint."""
-        return {"steps": self._steps, "means": dict(self._means)}
+        return {"steps": self._steps, "means": dict(self._means), "is_done": self.is_done}
 
 
 def _moving(model: nn.Module) -> dict[str, Tensor]:

@@ -19,6 +19,7 @@ from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError, UnreadableError
 from lightning_marglik.estimators import KFAC, Exact
 from lightning_marglik.likelihoods import Categorical
+from lightning_marglik.tuning import policy
 from tests.modules import Plain, blobs, fit, loader, mlp, sgd, tuned, tuner, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*may not affect this run")
@@ -144,11 +145,12 @@ def test_weights_that_feed_a_normalisation_keep_a_decay_that_is_lowered_elsewher
 @pytest.mark.parametrize(
     "kind", [partial(sgd, lr=0.5), partial(ADAMW, lr=0.05)], ids=["sgd", "adamw"]
 )
-def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind):
+def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind, monkeypatch):
     x = torch.randn(48, 40)
     data = DataLoader(TensorDataset(x, (x[:, :3] + torch.randn(48, 3)).argmax(1)), 16)
     module = Plain(nn.Linear(40, 3, bias=False), optimizer=kind)
     reference, plain = copy.deepcopy(module), copy.deepcopy(module)
+    monkeypatch.setattr(policy, "SETTLING", 0)
     callback = tuned(module, data, {"max_epochs": 20}, every_n_epochs=1)
 
     class Replay(L.Callback):

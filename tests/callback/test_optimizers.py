@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_marglik.tuning import policy
 from tests.callback.test_penalty import HELD, Penalised, assert_same
 from tests.modules import Plain, fit, noisy, sgd, tuned, tuner, weights, wide
 
@@ -36,7 +37,9 @@ def most_added(callback, key="weight_decay"):
 
 
 @pytest.mark.parametrize("name", DECOUPLED)
-def test_a_decoupled_decay_stays_decoupled_and_is_told_in_its_own_units(name):
+def test_a_decoupled_decay_stays_decoupled_and_is_told_in_its_own_units(name, monkeypatch):
+    monkeypatch.setattr(policy, "SETTLING", 0)
+
     class Twin(L.Callback):
         """Takes each step with a copy of the optimizer, whose own decay is the one in force."""
 
@@ -170,7 +173,9 @@ def embedded(optimizer, sparse=False):
 
 
 @pytest.mark.parametrize("apply", ["missing", "all"])
-def test_a_group_with_zero_decay_beside_decayed_ones_gets_none(apply):
+def test_a_group_with_zero_decay_beside_decayed_ones_gets_none(apply, monkeypatch):
+    monkeypatch.setattr(policy, "SETTLING", 0)
+
     def optimizer(parameters):
         table, *rest = parameters
         return sgd(
