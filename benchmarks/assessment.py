@@ -1,5 +1,6 @@
 """What `assess` says of drawn recipes, beside the test set, a held-out fifth and cleanlab."""
 
+import argparse
 import statistics
 import time
 from functools import partial
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import drawn, models, recipes, rivals, runs
 from lightning_marglik import Assessment, MarginalLikelihoodTuner, assess
+from lightning_marglik.errors import NonFiniteError
 
 
 def _error(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, wrong: float = 0.0) -> float:
@@ -108,25 +110,35 @@ def _row(name: str, results: list[tuple[dict[str, Any], dict[str, Any]]]) -> lis
     return [name, len(own), *cells, *[""] * (7 - len(cells)), cost]
 
 
+def results_of(key: Any, seed: int, case: drawn.Drawn, args: argparse.Namespace) -> list[Any]:
+    """Ours, the held-out fifth's and, if labels are wrong, cleanlab's."""
+    methods = [
+        ("assessed", partial(ours, is_tuned=bool(seed % 2) or case.group == "regression")),
+        ("held-out", held_out),
+        *[("cleanlab", by_cleanlab)] * bool(case.wrong),
+    ]
+    return [
+        runs.remembered(args.results_dir, (name, key), partial(run, case, seed, args.data_dir))
+        for name, run in methods
+    ]
+
+
 def main() -> None:
     parser = runs.parser(__doc__)
     pretrained = {case.name: case for case in drawn.named() if case.recipe.is_pretrained}
     parser.add_argument("--pretrained", nargs="*", default=[], choices=pretrained)
-    parser.set_defaults(seeds=range(4000, 4060))
+    parser.set_defaults(seeds=range(4000, 4061))
     args = parser.parse_args()
     cases = [(seed, seed, drawn.draw(seed)) for seed in args.seeds]
     cases += [(name, 1, pretrained[name]) for name in args.pretrained]
     groups: dict[str, list[Any]] = {}
     searches = []
     for key, seed, case in cases:
-        own, rival, *cleanlab = (
-            runs.remembered(args.results_dir, (name, key), partial(run, case, seed, args.data_dir))
-            for name, run in (
-                ("assessed", partial(ours, is_tuned=bool(seed % 2) or case.group == "regression")),
-                ("held-out", held_out),
-                *[("cleanlab", by_cleanlab)] * bool(case.wrong),
-            )
-        )
+        try:
+            own, rival, *cleanlab = results_of(key, seed, case, args)
+        except NonFiniteError:
+            print(f"Left out, since its training diverged: {case.name}")
+            continue
         names = [case.group, *["all classifiers"] * ("nll" in own)]
         if "nll" in own:
             names.append("augmented" if case.recipe.crops_and_flips else "not augmented")

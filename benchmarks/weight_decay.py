@@ -17,6 +17,7 @@ from lightning_marglik import MarginalLikelihoodTuner
 
 Result = dict[str, Any]
 _MORE_SEEDS = 4
+_DIVERGED = 1e9
 
 
 def scores(likelihood: str, output: Tensor, y: Tensor) -> Result:
@@ -28,7 +29,7 @@ def scores(likelihood: str, output: Tensor, y: Tensor) -> Result:
         loss, wrong = F.binary_cross_entropy_with_logits(output, y), (output > 0) != y
     else:
         loss, wrong = F.cross_entropy(output, y), output.argmax(1) != y
-    return {"loss": loss.nan_to_num(1e9).item(), "error": 100 * wrong.float().mean().item()}
+    return {"loss": loss.nan_to_num(_DIVERGED).item(), "error": 100 * wrong.float().mean().item()}
 
 
 def mean(results: list[Result], key: str) -> float:
@@ -117,6 +118,9 @@ def main() -> None:
     tuned(drawn.draw(0), 0, args.data_dir)  # Imports are paid for before any run is timed.
     groups: dict[str, list[tuple[drawn.Drawn, int]]] = {}
     for case, seed in cases:
+        if not result(plain, case, seed, args)["loss"] < _DIVERGED:
+            print(f"Left out, since its plain run diverged: {case.name}")
+            continue
         groups.setdefault(case.group if args.named is None else case.name, []).append((case, seed))
     header = ["", "Runs", "Plain", "Tuned", *["Held out"] * (not args.no_rival), "Cost (worst)"]
     runs.print_table(header, (summary(name, groups[name], args) for name in sorted(groups)))
