@@ -127,7 +127,7 @@ def main() -> None:
     parser = runs.parser(__doc__)
     pretrained = {case.name: case for case in drawn.named() if case.recipe.is_pretrained}
     parser.add_argument("--pretrained", nargs="*", default=[], choices=pretrained)
-    parser.set_defaults(seeds=range(4000, 4061))
+    parser.set_defaults(seeds=range(6000, 6061))
     args = parser.parse_args()
     cases = [(seed, seed, drawn.draw(seed)) for seed in args.seeds]
     cases += [(name, 1, pretrained[name]) for name in args.pretrained]

@@ -81,7 +81,7 @@ def named() -> list[Drawn]:
     ]
 
 
-def draw(seed: int) -> Drawn:
+def draw(seed: int, *, is_clean: bool = False) -> Drawn:
     """Data, a network, an optimizer, a schedule and some hundreds of steps."""
     stream = random.Random(f"recipe {seed}")
     pick = stream.choice
@@ -109,6 +109,7 @@ def draw(seed: int) -> Drawn:
             options = {"likelihood": "bernoulli"}
         else:
             wrong, rarest = pick([0.0, 0.0, 0.0, 0.1, 0.2, 0.3]), pick([1.0, 1.0, 1.0, 0.1])
+            wrong = 0.0 if is_clean else wrong
             labels = min(labels, 1200) if rarest < 1 else labels
             load = partial(_classes, source, labels, wrong, rarest)
             crops = source in ("fashion", "cifar") and stream.random() < 0.25
@@ -254,10 +255,15 @@ def _classes(
 def by_people(source: str, crowd: str, labels: int, seed: int, data_dir: Path) -> data.Split:
     """CIFAR-10 with one of CIFAR-10N's sets of training labels, and true test labels."""
     x, y = pool(source, data_dir)
-    given = torch.tensor(np.load(data_dir / "cifar10.npz")[crowd]).long()
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
     train, test = order[:labels], order[labels:][:_TESTS]
-    return data.Split(TensorDataset(x[train], given[train]), TensorDataset(x[test], y[test]))
+    given = crowd_labels(crowd, data_dir)[train]
+    return data.Split(TensorDataset(x[train], given), TensorDataset(x[test], y[test]))
+
+
+def crowd_labels(crowd: str, data_dir: Path) -> Tensor:
+    """One of the sets in ``cifar10.npz``, for CIFAR-10's training images in their order."""
+    return torch.tensor(np.load(data_dir / "cifar10.npz")[crowd]).long()
 
 
 def _overlaid(source: str, labels: int, seed: int, data_dir: Path) -> data.Split:

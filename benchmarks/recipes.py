@@ -44,6 +44,7 @@ class Recipe:
     crops_and_flips: bool = False
     spares_vectors: bool = False  # No decay on biases and normalisation layers.
     is_pretrained: bool = False
+    loss: Callable[[], nn.Module] | None = None  # In place of the likelihood's function.
 
     @property
     def decay(self) -> float:
@@ -66,7 +67,8 @@ class Module(L.LightningModule):
         self.recipe, self.decay, self.net = recipe, decay, recipe.network()
         options = {"label_smoothing": recipe.smoothing} if recipe.smoothing else {}
         is_called = recipe.likelihood == "student_t"
-        self.loss = StudentT() if is_called else partial(_LOSSES[recipe.likelihood], **options)
+        make = StudentT if is_called else recipe.loss
+        self.loss = make() if make else partial(_LOSSES[recipe.likelihood], **options)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net(x)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import declared
-from lightning_marglik.likelihoods import Gaussian, Likelihood, as_likelihood
+from lightning_marglik.likelihoods import Gaussian, Likelihood, NoisyLabels, as_likelihood
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
 from lightning_marglik.reading.modes import Calm, Modes
@@ -93,8 +93,15 @@ class Objective:
 
     @property
     def values(self) -> dict[str, Tensor]:
-        """The tensors that the declared hyperparameters hold now."""
-        return {name: h.value for name, h in self.hyperparameters.items()}
+        """The tensors that the declared hyperparameters hold now, if the evidence tunes them."""
+        shares = self.shares
+        return {name: h.value for name, h in self.hyperparameters.items() if name not in shares}
+
+    @property
+    def shares(self) -> dict[str, NoisyLabels]:
+        """The hyperparameters that are a share of wrong labels, and the loss that has each."""
+        losses = [x for x in (*self.model.modules(), self.likelihood) if isinstance(x, NoisyLabels)]
+        return {name: x for name, h in self.hyperparameters.items() for x in losses if x.share is h}
 
     @property
     def noises(self) -> list[str]:
@@ -114,6 +121,11 @@ class Objective:
         """Write these values into the declared hyperparameters that have their names."""
         for name in values.keys() & self.hyperparameters.keys():
             self.hyperparameters[name].value.copy_(values[name])
+
+    def assign_patterns(self, patterns: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Give each loss with a share of wrong labels its errors' pattern, or none."""
+        for name, loss in self.shares.items():
+            loss.follow(**patterns.get(name, {}))
 
     def pieces(self, batches: list[Snapshot], count: int) -> list[Snapshot]:
         """Each of ``batches`` in up to ``count`` pieces."""

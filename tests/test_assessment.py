@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from lightning_marglik import assess, compare, log_evidence, plotting
-from lightning_marglik.assessment import scores, table
+from lightning_marglik.assessment import table
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact
 from lightning_marglik.likelihoods import Gaussian
@@ -104,22 +104,6 @@ def test_clean_labels_have_no_suspects():
     check = assess(fitted(data := classes(300)), DataLoader(data, 64))
     assert (check.wrong_share, check.suspects) == (0, [])
     assert check.label_probabilities.equal(F.one_hot(data.tensors[1]).float())
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_share_and_the_temperature_of_known_logits_are_recovered(seed):
-    torch.manual_seed(seed)
-    logits, share, temperature = 4 * torch.randn(4000, 5), 0.1 * (seed + 1), 1.5**seed
-    labels = (logits / temperature).softmax(1).multinomial(1)[:, 0]
-    labels = (labels + torch.randint(1, 5, (4000,)) * (torch.rand(4000) < share)) % 5
-    noise = scores.noise_in(scores.Versions(*[logits] * 4), labels)
-    assert noise.least_share <= noise.share == approx(share, abs=0.05)
-    assert noise.of_true == approx(temperature, rel=0.2)
-
-
-def test_bayes_rule():
-    found = scores.true_labels(torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.tensor([2]), 0.2)
-    torch.testing.assert_close(found, torch.tensor([[0.05, 0.03, 0.16]]) / 0.24)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_marglik import Posterior
+from lightning_marglik import Posterior, assess
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, Diagonal, Exact
 from tests.modules import Plain, blobs, loader, mlp, module_with, packed, tuned
@@ -29,13 +29,16 @@ def posterior_of(module, data=None, estimator=None, **options):
 
 
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
-def test_it_is_the_network_near_the_data_and_warier_far_from_it(likelihood):
+def test_it_is_the_calibrated_network_near_the_data_and_warier_far_from_it(likelihood):
     module, data, link = Plain(nn.Linear(4, 3)), loader(300), lambda z: z.softmax(1)
     if likelihood == "bernoulli":
         module.loss, link = F.binary_cross_entropy_with_logits, torch.sigmoid
         data = DataLoader(TensorDataset(X, F.one_hot(Y).float()), 16)
     posterior = posterior_of(module, data, likelihood=likelihood)
-    is_same = posterior.predict(X).probs.isclose(link(module(X))).float().mean()
+    check = assess(module, data)
+    assert abs(check.temperature - 1) > 0.1
+    check.calibrate(module)
+    is_same = posterior.predict(X).probs.isclose(link(module(X)), atol=1e-6).float().mean()
     assert is_same == approx(0.98, abs=0.005)
     far = 30 * X[:20]
     wary, own = posterior.predict(far), link(module(far))

@@ -7,7 +7,7 @@ from pytest import approx
 from torch import nn
 
 from lightning_marglik.cross_validation import Origin
-from lightning_marglik.cross_validation.best_fit import best_fit, ridge_misfit
+from lightning_marglik.cross_validation.ridge import Ridge, ridge_on
 from lightning_marglik.curvature import Curvature, Sample
 from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.likelihoods import Categorical, Likelihood, Poisson
@@ -35,7 +35,8 @@ def measured(net, x, y, likelihood="categorical", batch_size=50):
 
 def left_out(net, x, y, likelihood="categorical", batch_size=50, most=512):
     objective, names, sample = opened(net, x, y, likelihood, batch_size)
-    return best_fit(objective, names, Origin(), sample, most)
+    ridge = ridge_on(objective, names, Origin(), sample, most)
+    return ridge and ridge.misfit(most)
 
 
 def stack(depth):
@@ -109,7 +110,9 @@ def test_the_left_out_misfit_is_that_of_refitting_without_each_example():
             errors.append(y[~rest] - kernel[~rest][:, rest] @ weights)
         return (torch.cat(errors).square().sum() / y.square().sum()).item()
 
-    assert ridge_misfit(kernel, y) == approx(min(map(refitted, torch.logspace(-3, 2, 11))))
+    ridge, least = Ridge(kernel, y), min(map(refitted, torch.logspace(-3, 2, 11)))
+    assert ridge.misfit(30) == approx(least)
+    assert (ridge.left_out() - y).square().sum() / y.square().sum() == approx(least, rel=1e-4)
 
 
 def test_the_stand_in_finds_the_noise_whatever_the_network_has_memorised():

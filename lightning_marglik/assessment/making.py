@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_marglik.assessment import scores
 from lightning_marglik.assessment.result import Assessment
 from lightning_marglik.assessment.table import Table, read_table
+from lightning_marglik.cross_validation.confusion import best_temperature, confusion_in
 from lightning_marglik.cross_validation.refit import stand_in
 from lightning_marglik.curvature import Sample
 from lightning_marglik.curvature.guard import guarded
@@ -117,10 +118,10 @@ def _of_labels(
         outputs = scores.Versions(*(x[:, None] for x in outputs))
     observed, labels = scores.Versions(*(x[counted] for x in outputs)), targets[counted].long()
     observed = scores.to_scale(observed)
-    expected, noise = scores.of_labels(observed, labels), scores.noise_in(observed, labels)
-    left_out = (outputs.best / noise.of_given).softmax(-1)
-    true = (outputs.best / noise.of_true).softmax(-1)
-    true[counted] = scores.true_labels(observed.best / noise.of_true, labels, noise.share)
+    expected, confusion = scores.of_labels(observed, labels), confusion_in(observed.best, labels)
+    left_out = (outputs.best / best_temperature(observed.best, labels)).softmax(-1)
+    true = (outputs.best / confusion.temperature).softmax(-1)
+    true[counted] = confusion.true_labels(observed.best, labels)
     credence = torch.ones_like(targets)
     credence[counted] = true[counted].gather(1, labels[:, None])[:, 0]
     lowest, order = credence.amin(1).sort(stable=True)
@@ -139,8 +140,8 @@ def _of_labels(
         targets=table.placed(targets.where(counted, torch.nan).squeeze(1)),
         n_examples=len(targets),
         doubts=doubts,
-        temperature=noise.temperature,
-        wrong_share=noise.least_share,
+        temperature=scores.temperature_of(observed, labels),
+        wrong_share=confusion.least_share,
         label_probabilities=columns(true),
         suspects=table.indices[order[lowest < 0.5]].tolist(),
     )

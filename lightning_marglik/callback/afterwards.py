@@ -95,8 +95,8 @@ class Afterwards(ABC):
             subset: Fewer weights than were tuned, such as ``"last_layer"``.
             forward: How to predict, as ``forward(model, *inputs)``, if the module's own
                 ``forward`` does not return what the loss takes.
-            calibrate: Whether to narrow a regression's intervals to the error that :meth:`assess`
-                expects.
+            calibrate: Whether ``predict`` takes the temperature that :meth:`assess` finds, or
+                narrows a regression's intervals to the error that it expects.
         """
         with self._trained(model, loader, subset) as task:
             return fitted(task, estimator, forward, calibrate)

@@ -10,12 +10,12 @@ from lightning_marglik.callback import logs, trainers
 from lightning_marglik.callback.parts import Parts, losses_of
 from lightning_marglik.callback.schedule import Schedule
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.errors import TooLargeError
+from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.estimators.probing import ProbingEstimator
 from lightning_marglik.hyperparameters import declared, require_used
 from lightning_marglik.laplace import Laplace
-from lightning_marglik.likelihoods import Likelihood
+from lightning_marglik.likelihoods import Likelihood, NoisyLabels
 from lightning_marglik.reading.modes import Modes
 from lightning_marglik.reading.tape import Tape
 from lightning_marglik.tuning import policy
@@ -57,13 +57,14 @@ def assembled(
         with laplace.open(first, trainable) as curvature:
             survey = curvature.survey()
             step.require_size(tape, survey.terms[0])
-            require_used(objective.hyperparameters, _differentiated(curvature))
+            require_used(objective.values, _differentiated(curvature))
             each = survey.n_examples / ranks.size
             most = ranks.agree(most_examples(settings.max_examples, first.batches[0], each))
             labels = saved.get("labels_per_example", survey.n_observations / survey.n_data)
             budget = schedule.budget(survey.n_data, labels)
             usual = most and round(min(most, budget))
-            largest = most and round(min(most, max(budget, policy.STAND_IN_EXAMPLES)))
+            for_stand_in = policy.NOISE_EXAMPLES if objective.shares else policy.STAND_IN_EXAMPLES
+            largest = most and round(min(most, max(budget, for_stand_in)))
             reservoir = Reservoir(settings.seed, survey.n_data, survey.n_examples, ranks.size)
             reservoir.hold(usual if saved.get("history") else largest)
             growth = reservoir.n_examples / survey.n_examples
@@ -87,6 +88,11 @@ def assembled(
             state = carried_over(settings, saved, state, kept)
         objective.assign(state.values)
     losses = losses_of(objective, [term.likelihood for term in survey.terms[0]], step.called)
+    if any(isinstance(likelihood, NoisyLabels) and not called for likelihood, called in losses):
+        raise SetupError(
+            "NoisyLabels changes training only if `training_step` calls it. Hold "
+            "`self.loss = NoisyLabels()`, and return `self.loss(logits, labels)`."
+        )
     loss = state.loss if state.loss.unit else state.loss.of(losses)
     state = replace(state, loss=replace(loss, factor=loss.factor or factor))
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from lightning_marglik.augmentation import amounts_among
 from lightning_marglik.callback import logs, trainers
-from lightning_marglik.cross_validation.best_fit import best_fit
+from lightning_marglik.cross_validation.ridge import Ridge, ridge_on
 from lightning_marglik.curvature import Curvature, Sample
-from lightning_marglik.errors import NonFiniteError, OutdatedError
+from lightning_marglik.errors import NonFiniteError, OutdatedError, numerical_failures
 from lightning_marglik.estimators import LogDetEstimator
 from lightning_marglik.estimators.reuse import Earlier
 from lightning_marglik.evidence import Evidence
@@ -74,7 +74,7 @@ class Parts:
         objective.follow(reader)
         objective.assign(self.state.values)
         if (names := objective.hyperparameters.keys()) != self.state.values.keys():
-            values = {name: value.clone() for name, value in objective.values.items()}
+            values = {name: h.value.clone() for name, h in objective.hyperparameters.items()}
             self.adopt(trainer, replace(self.state, values=values, hyper_optimizer={}))
         if names != (old := self.hyper_optimizer).names:
             precision, settings = self.state.prior.precision.values, self.penalty.decay.settings
@@ -88,19 +88,17 @@ class Parts:
 
     def decide(self, pace: float, trainer: Any, pieces: int) -> tuple[Update, State]:
         """What has been measured, and the state with the values that follow. It changes nothing."""
-        dose = replace(self.state.dose, gains=trainers.ranks(trainer).agree(self.penalty.gains()))
-        leading = type(losses_of(self.laplace.objective, self.likelihoods, ())[0][0]).__name__
-        if self.penalty.decay.settings.is_dosed and dose.goal_is_for != leading:
-            goal = self._goal(trainer, pieces)
-            dose = replace(dose, goal=goal, goal_is_for=None if goal is None else leading)
+        gains = trainers.ranks(trainer).agree(self.penalty.gains())
+        known = self._with_stand_in(trainer, pieces)
+        state = replace(known, dose=replace(known.dose, gains=gains))
         with self._sampled(trainer, pieces) as curvature:
-            state, watch, last = self.state, cache(watch_fit(curvature)), last_matrix(curvature)
+            watch, last = cache(watch_fit(curvature)), last_matrix(curvature)
             earlier = self._earlier(trainer.global_step, watch)
             measurement = self.laplace.measure(curvature, state.prior, self.estimator, earlier)
             fit, saliency = watch(), {}
             if fit and (ratios := to_sweep(state, fit)):
                 saliency = measure_saliency(curvature, ratios)
-            decay = self.penalty.decay.under(replace(state, dose=dose), trainer.optimizers)
+            decay = self.penalty.decay.under(state, trainer.optimizers)
             peaks, step = self.penalty.gauge.peaks, trainer.global_step
             update = Update(decay, measurement, fit, saliency, peaks, last, step, pace)
             state = update.next_values(self.hyper_optimizer)
@@ -117,13 +115,15 @@ class Parts:
         """Adopt an update's values, then the dose that they lead to, and give the reasons."""
         objective = self.laplace.objective
         objective.assign(state.values)
+        objective.assign_patterns(state.confusions)
         losses = losses_of(objective, self.likelihoods, self.sampler.called)
         self.adopt(trainer, replace(state, loss=state.loss.of(losses)))
         dose, reasons = update.next_dose(self.penalty.decay)
         self.adopt(trainer, replace(self.state, dose=dose))
         self.penalty.gauge.restart()
         self.sampler.reservoir.hold(self.most_examples)
-        if unused := sorted(state.values.keys() - update.measurement.evidence.gradient.keys()):
+        used = {*update.measurement.evidence.gradient, *state.confusions}
+        if unused := sorted(state.values.keys() - used):
             reasons |= {"unused": unused}
         decays = self.penalty.decay.in_force()
         return reasons | {"weight_decay": decays, "distance": self.penalty.gauge.distance}
@@ -154,15 +154,39 @@ class Parts:
         if is_recent:
             return earlier
         # While no decay is added and no other value is tuned, nothing in training depends on it.
-        goal = None if state.dose.fraction or state.values else state.dose.goal
+        goal = None if state.dose.fraction or self.laplace.objective.values else state.dose.goal
         return earlier if goal is not None and (now := fit()) and now.misfit > goal else None
 
-    def _goal(self, trainer: Any, pieces: int) -> float | None:
-        objective = self.laplace.objective
-        names = trained(objective.parameters, trainer.optimizers)
-        sample, most = self._sample(trainer, pieces), policy.STAND_IN_EXAMPLES
-        found = best_fit(objective, names, self.state.origin, sample, most)
-        return None if found is None else dosing.goal(found)
+    def _with_stand_in(self, trainer: Any, pieces: int) -> State:
+        """The state with the goal and the shares of wrong labels, if it lacks any."""
+        objective, state, ranks = self.laplace.objective, self.state, trainers.ranks(trainer)
+        losses = [loss for loss, _ in losses_of(objective, self.likelihoods, ())]
+        shares = objective.shares.items()
+        unset = {losses.index(x): n for n, x in shares if x in losses and n not in state.confusions}
+
+        @cache
+        def ridge(term: int) -> Ridge | None:
+            names = trained(objective.parameters, trainer.optimizers)
+            most = policy.NOISE_EXAMPLES if term in unset else policy.STAND_IN_EXAMPLES
+            return ridge_on(
+                objective, names, state.origin, self._sample(trainer, pieces), most, term
+            )
+
+        with numerical_failures():
+            for term, name in unset.items():
+                if found := ridge(term):
+                    share, pattern = ranks.agree(found.wrong_labels())
+                    values = state.values | {name: state.values[name].new_tensor(share)}
+                    state = replace(
+                        state, values=values, confusions=state.confusions | {name: pattern}
+                    )
+            leading = type(losses[0]).__name__
+            if self.penalty.decay.settings.is_dosed and state.dose.goal_is_for != leading:
+                found = ridge(0)
+                misfit = ranks.agree(found.misfit(policy.STAND_IN_EXAMPLES) if found else None)
+                goal = (None, None) if misfit is None else (dosing.goal(misfit), leading)
+                state = replace(state, dose=replace(state.dose, goal=goal[0], goal_is_for=goal[1]))
+        return state
 
     def _sample(self, trainer: Any, pieces: int) -> Sample:
         batches = self.laplace.objective.pieces(self.sampler.reservoir.batches(), pieces)

@@ -237,6 +237,7 @@ class MarginalLikelihoodTuner(Afterwards, Callback):
             parts.sampler.before_batch(batch, draw, trainer.global_step, is_sampled)
         elif not any(map(is_lazy, pl_module.parameters())):
             objective = Objective(pl_module, self.settings.likelihood, self.settings.temperature)
+            objective.assign_patterns(self._saved.get("run", {}).get("confusions", {}))
             counting, is_new = trainers.counting(trainer, self.settings), not self._saved
             self._first = Step(objective, batch, draw, counting, is_examined=True, is_new=is_new)
 

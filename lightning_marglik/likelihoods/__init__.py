@@ -14,6 +14,7 @@ from lightning_marglik.likelihoods.from_loss import FromLoss
 from lightning_marglik.likelihoods.gaussian import Gaussian
 from lightning_marglik.likelihoods.generalized import GeneralizedCrossEntropy
 from lightning_marglik.likelihoods.heteroscedastic import Heteroscedastic
+from lightning_marglik.likelihoods.noisy import NoisyLabels
 from lightning_marglik.likelihoods.poisson import Poisson
 from lightning_marglik.likelihoods.robust import Huber, Laplace, StudentT
 
@@ -28,6 +29,7 @@ __all__ = [
     "Huber",
     "Laplace",
     "Likelihood",
+    "NoisyLabels",
     "Poisson",
     "StudentT",
 ]

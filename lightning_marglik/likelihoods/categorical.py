@@ -43,7 +43,7 @@ class Categorical(OverClasses):
 
     def log_prob(self, output: Tensor, target: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        return self._counted(labels, logits).dot(logits.log_softmax(-1))
+        return self._counted(labels, logits).dot(self._log_probs(logits))
 
     def hessian_root(self, output: Tensor, target: Tensor) -> LinearMap:
         logits, labels, dim = self.read(output, target)
@@ -58,8 +58,12 @@ class Categorical(OverClasses):
 
     def log_normalizer(self, output: Tensor, target: Tensor, power: Tensor) -> Tensor:
         logits, labels, _ = self.read(output, target)
-        each = torch.logsumexp(power * logits.log_softmax(-1), -1)
+        each = torch.logsumexp(power * self._log_probs(logits), -1)
         return self._counted(labels, logits).total * each
+
+    def _log_probs(self, logits: Tensor) -> Tensor:
+        """Of every possible label."""
+        return logits.log_softmax(-1)
 
     def _counted(self, labels: Labels, logits: Tensor) -> Labels:
         """What each class's log probability counts for."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_marglik.assessment.making import of_table
+from lightning_marglik.assessment.result import Assessment
 from lightning_marglik.assessment.table import Table, read_table
 from lightning_marglik.curvature import Curvature
 from lightning_marglik.curvature.guard import guarded
@@ -16,7 +17,7 @@ from lightning_marglik.posterior.covariances import Block, covariance
 from lightning_marglik.posterior.inputs import Forward
 from lightning_marglik.posterior.matching import matched
 from lightning_marglik.posterior.predictive import Posterior, copy_of
-from lightning_marglik.posterior.targets import is_over_labels, predictive, rescaled, variances
+from lightning_marglik.posterior.targets import is_over_labels, noise_of, rescaled, variances
 from lightning_marglik.trained import Trained
 
 _EXACT_SIDE = 4000
@@ -24,7 +25,6 @@ _EXACT_WORK = 1e8  # Multiplications, to predict for one example.
 _FAMILIAR_EXAMPLES = 512
 _FAMILIAR_ROWS = 2**14  # Each output of an example takes a backward pass.
 _FAMILIAR_SHARE = 0.98
-_NARROWED = "gaussian", "laplace"
 
 
 def fitted(
@@ -35,7 +35,9 @@ def fitted(
     with guarded(objective, trained.run.moved, ranks) as weights:
         match = matched(objective, weights, trained.sample.batches[0], trained.first_batch, forward)
     target = match.described
-    is_narrowed = calibrate and target["kind"] in _NARROWED and not trained.has_repeats
+    is_assessed = calibrate and target["kind"] != "poisson" and not trained.has_repeats
+    if is_over_labels(target):  # Distillation's loss does not say how sure `forward` should be.
+        is_assessed &= bool(((match.scale - 1).abs() < 1e-3).all())
     with trained.open() as (curvature, prior):
         rows, examples = (curvature.n_rows(kind) for kind in ("ggn", "fisher"))
         side = min(rows, curvature.n_weights)
@@ -44,12 +46,12 @@ def fitted(
         )
         estimator = estimator or (Exact() if is_small else KFAC(curvature="fisher"))
         blocks, names = covariance(curvature, prior.precision, estimator), list(curvature.weights)
-        if is_over_labels(target) or is_narrowed:
+        if is_over_labels(target) or is_assessed:
             seen = _training_variances(curvature, match.term, target, blocks)
     if is_over_labels(target):
         target["familiar"] = seen.kthvalue(math.ceil(_FAMILIAR_SHARE * len(seen))).values.item()
-    elif is_narrowed:
-        target |= _calibration(trained, target, seen, isinstance(estimator, Exact))
+    if is_assessed and (check := _assessment(trained)):
+        target |= _calibration(check, target, seen, isinstance(estimator, Exact))
     target = rescaled(target, match.scale) | match.target | {"nested": dict(objective.modes.nested)}
     return Posterior(copy_of(objective.model), names, blocks, target, forward)
 
@@ -65,10 +67,8 @@ def _training_variances(
     return torch.cat([each for rank in curvature.ranks.gather(found) for each in rank])
 
 
-def _calibration(
-    trained: Trained, target: dict[str, Any], seen: Tensor, is_exact: bool
-) -> dict[str, Tensor]:
-    """The error to expect of new examples, and the deviation that they would typically get."""
+def _assessment(trained: Trained) -> Assessment | None:
+    """If one can be made."""
     run, sample = trained.run, trained.sample
     try:
         is_shard = sample.ranks.size > 1
@@ -77,11 +77,20 @@ def _calibration(
             if is_shard
             else Table.among(sample.batches)
         )
-        error = of_table(run, table, None, sample.tick).error
+        return of_table(run, table, None, sample.tick)
     except MarglikError:
-        return {}
-    noise = predictive(target, *[torch.zeros(())] * 2).variance.mean().item()
+        return None
+
+
+def _calibration(
+    check: Assessment, target: dict[str, Any], seen: Tensor, is_exact: bool
+) -> dict[str, Tensor]:
+    """The temperature, or else the error on new examples and the deviation that they would get."""
+    if check.temperature is not None:
+        return {"temperature": torch.tensor(check.temperature)}
+    noise = noise_of(target).mean().item()
+    seen = seen[::2] if target["kind"] == "heteroscedastic" else seen  # The means' variances.
     # An exact posterior has fitted each example, whose variance without it is known.
     is_known = is_exact and target["kind"] == "gaussian"
     unseen = noise / (1 - seen / noise).clamp(min=1e-5) if is_known else noise + seen
-    return {"error": torch.tensor(error), "typical": unseen.median().sqrt()}
+    return {"error": torch.tensor(check.error), "typical": unseen.median().sqrt()}

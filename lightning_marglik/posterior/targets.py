@@ -87,16 +87,16 @@ def predictive(
     """The targets' distribution, given each output's mean and its :func:`variances`."""
     match target["kind"]:
         case "gaussian":
-            spread = _narrowed(target, variance + target["noise"].to(mean) ** 2)
+            spread = _narrowed(target, variance + noise_of(target).to(mean))
             return distributions.Normal(mean, spread.sqrt())
         case "laplace":
-            spread = _narrowed(target, variance + 2 * target["scale"].to(mean) ** 2)
+            spread = _narrowed(target, variance + noise_of(target).to(mean))
             return distributions.Laplace(mean, (spread / 2).sqrt())
         case "student_t":
-            scale = (variance + target["scale"].to(mean) ** 2).sqrt()
+            scale = (_narrowed(target, variance) + target["scale"].to(mean) ** 2).sqrt()
             return distributions.StudentT(target["df"].to(mean), mean, scale)
         case "heteroscedastic":  # Sparse data leave the log variance very uncertain: take its mode.
-            spread = variance[..., 0] + mean[..., 1].exp()
+            spread = _narrowed(target, variance[..., 0]) + mean[..., 1].exp()
             return distributions.Normal(mean[..., 0], spread.sqrt())
         case "poisson":  # The rate is given a gamma distribution with its mean and variance.
             is_log = target["log_input"]
@@ -104,9 +104,20 @@ def predictive(
             dispersion = torch.expm1(variance) if is_log else variance / (2 * log_rate).exp()
             shape = 1 / dispersion.clamp(1e-4, 1e8)
             return distributions.NegativeBinomial(shape, logits=log_rate - shape.log())
-    # A tuned network is calibrated near its data. Only a variance beyond theirs is news.
+    # The temperature calibrates a network near its data. Only a variance beyond theirs is news.
     sharpness = (_PROBIT + target["familiar"]) / (_PROBIT + variance)
-    return over_labels(target, _finite(mean) * sharpness.clamp(max=1))
+    temperature = torch.as_tensor(target.get("temperature", 1.0)).to(mean)
+    return over_labels(target, _finite(mean) / temperature * sharpness.clamp(max=1))
+
+
+def noise_of(target: dict[str, Any]) -> Tensor:
+    """The variance that is narrowed together with the outputs'. Heavy or varying noise is not."""
+    match target["kind"]:
+        case "gaussian":
+            return target["noise"] ** 2
+        case "laplace":
+            return 2 * target["scale"] ** 2
+    return torch.zeros(())
 
 
 def _narrowed(target: dict[str, Any], variance: Tensor) -> Tensor:

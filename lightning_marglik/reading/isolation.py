@@ -76,6 +76,7 @@ class _Isolation:
             return copy.deepcopy(value)
         elif isinstance(value, Likelihood):  # It may remember where its classes are.
             self.substitute(value._modules)
+            self.substitute(value._buffers)
         elif isinstance(value, nn.Module) or is_own(value, self._packages):
             self.substitute(getattr(value, "__dict__", None))
         return value

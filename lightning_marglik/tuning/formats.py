@@ -23,7 +23,9 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         state = state | {"format": 2, "run": run}
     if version <= 2:  # The rest is found again in the first step.
         last = next(((x["epoch"], x["step"] - 1) for x in state["history"][::-1]), None)
-        fresh: dict[str, Any] = {"initial": {}, "calibration": {}, "estimate": {}}
+        fresh: dict[str, Any] = {
+            key: {} for key in ("initial", "calibration", "estimate", "confusions")
+        }
         state = state | {
             "format": 3,
             "run": state["run"] | fresh | {"decay": _dose(state), "loss_unit": None},

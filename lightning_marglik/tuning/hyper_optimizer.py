@@ -46,7 +46,7 @@ class HyperOptimizer:
     ) -> None:
         self._settings = settings
         self.names = set(objective.hyperparameters)
-        declared = objective.hyperparameters
+        declared = {name: objective.hyperparameters[name] for name in objective.values}
         noises = objective.noises if settings.fixed_point else []
         self.left_out = {name: declared[name].bounds for name in noises if name not in inner}
         self._stepped = {name: h for name, h in declared.items() if name not in self.left_out}

@@ -24,6 +24,8 @@ FEWEST_EXAMPLES = 64
 """In a sample, where each has many labels. One example's pixels or tokens are much alike."""
 STAND_IN_EXAMPLES = 512
 """For the stand-in that sets the goal. Its cost is cubic in them."""
+NOISE_EXAMPLES = 2048
+"""For the stand-in that looks for wrong labels, which needs more. Its kernel then takes 16 MiB."""
 
 # --- The reuse of an estimate ---
 
@@ -84,8 +86,6 @@ UNIT_HASTE = (20, 100)
 """For hidden units: the weights per effective parameter at which it is 1, and its largest value."""
 SPARED_UNITS = 0.45
 """The share of hidden units that get no further decay. Units can stand in for each other."""
-DEAD_UNIT = 0.01
-"""A unit with less than this share of the mean unit's effective parameters is given up."""
 SWEEP_MISFIT = 0.5
 """Inputs are swept once the misfit is below this. Before that, idle may mean not yet learnt."""
 SWEEP_RATIO = 300

@@ -69,7 +69,7 @@ def ratios_of_units(counts: Tensor, squares: Tensor) -> Tensor:
 
     Units can stand in for each other, so against the strongest all but a few would be given up.
     """
-    precisions = (counts / squares).where(counts > policy.DEAD_UNIT * counts.mean(), torch.inf)
+    precisions = (counts / squares).where(counts > 0, torch.inf)
     middle = precisions.flatten().sort().values[int(policy.SPARED_UNITS * (precisions.numel() - 1))]
     return precisions / middle
 

@@ -54,6 +54,8 @@ def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
     changes = _declared_values(state.get("hyperparameters", {}))
     if "weight_decay" in state:
         changes[:0] = _decay_change(history, state)
+    if state:
+        changes += [_wrong_labels(x) for x in state["run"]["confusions"].values()]
     if history and (accuracy := history[-1].get("training_accuracy") or 0) > 0:
         changes.append(f"The network predicts {accuracy:.1%} of its sampled training labels.")
     cautions = _cautions(history, state) if state else ()
@@ -118,6 +120,13 @@ def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
         if not name.startswith("prior_precision")
     ]
     return [f"It ended with {some(parts)}."] if parts else []
+
+
+def _wrong_labels(pattern: Mapping[str, torch.Tensor]) -> str:
+    if not pattern:
+        return "There was no clear sign of wrong labels, so training used them all."
+    kind = "Some classes are confused with others" if "confused" in pattern else "They look random"
+    return f"That share of the labels looks wrong, and training left it out. {kind}."
 
 
 def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:

@@ -16,6 +16,7 @@ _SAVED_AS = {name: name for name in ("covered", "anchors", "offsets", "n_data", 
 _SAVED_AS |= {
     "pretrained": "pretrained",
     "initial": "initial",
+    "confusions": "confusions",
     "estimator_memory": "calibration",
     "estimate": "estimate",
     "hyper_optimizer": "updater",
@@ -102,6 +103,7 @@ class State:
         loss: The training loss's scale.
         pretrained: The matrices that were not random at the start, or ``None`` if that is unknown.
         initial: A pretrained network's trainable weights at the start, for cross-validation.
+        confusions: For each share of wrong labels that has been set, the pattern of the errors.
         estimator_memory: What the estimator left for the next update.
         estimate: The last measured log determinant, as ``Earlier``'s fields and its ``step``.
         hyper_optimizer: Its state, and its scheduler's.
@@ -121,6 +123,7 @@ class State:
     offsets: list[str]
     pretrained: list[str] | None = None
     initial: dict[str, torch.Tensor] = field(default_factory=dict)
+    confusions: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
     estimator_memory: dict[str, Any] = field(default_factory=dict)
     estimate: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)

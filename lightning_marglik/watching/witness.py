@@ -12,6 +12,7 @@ from lightning_marglik.curvature.guard import guarded
 from lightning_marglik.devices import normal_like, random_states, seed_streams, set_random_states
 from lightning_marglik.errors import UnreadableError
 from lightning_marglik.hyperparameters import Hyperparameter
+from lightning_marglik.likelihoods import Likelihood
 from lightning_marglik.objective import Objective
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.modes import Calm, by_path, is_standard
@@ -131,7 +132,7 @@ class Witness:
             for path, module in by_path(objective.model)
             if not (is_standard(module) or path in objective.modes.noisy)
             for buffer in module.buffers(recurse=False)
-            if not isinstance(module, Hyperparameter)
+            if not isinstance(module, Hyperparameter | Likelihood)
         }
         return {tensor: value for tensor, value in self._earlier.items() if tensor not in state}
 
