@@ -6,6 +6,7 @@ nav:
   - hyperparameters.md
   - augmentation.md
   - relevance.md
+  - wrong-labels.md
   - losses.md
   - estimators.md
   - reading.md

@@ -5,6 +5,22 @@ import torch.distributed as dist
 import tests.one_rank  # noqa: F401
 from tests.modules import QUIET
 
+# DDP changes how a step is called, its gradients, its buffers and its checkpoints.
+WRAPPED = {
+    "batches",
+    "loss_check",
+    "no_trace",
+    "noisy_labels",
+    "odd_steps",
+    "penalty",
+    "resume",
+    "settling",
+    "trainers",
+    "trajectories",
+    "unusual_modules",
+    "watching",
+}
+
 # torch_geometric 2.8 compiles one class as it is imported, by a function that torch has removed.
 torch.jit.script = lambda definition: definition
 
@@ -25,10 +41,10 @@ def float64():
 
 
 def pytest_generate_tests(metafunc):
-    """Every test that trains through ``tests.modules`` runs a second time, under DDP's wrapper."""
+    """The tests of what DDP's wrapper can affect run a second time, under it."""
     test = metafunc.definition
-    trains = test.path.parent.name == "callback" or test.get_closest_marker("trains")
-    if trains and not test.get_closest_marker("unwrapped"):
+    is_affected = test.path.parent.name == "callback" and test.path.stem[5:] in WRAPPED
+    if is_affected and not test.get_closest_marker("unwrapped"):
         metafunc.parametrize(
             "_strategy", ["auto", "ddp_one_rank"], ids=["plain", "ddp"], indirect=True
         )
@@ -36,8 +52,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def _strategy(request, monkeypatch):
-    unmarked = "auto" if request.node.get_closest_marker("unwrapped") else "mark the test `trains`"
-    if (strategy := getattr(request, "param", unmarked)) != "auto":
+    if (strategy := getattr(request, "param", "auto")) != "auto":
         monkeypatch.setitem(QUIET, "strategy", strategy)
         monkeypatch.setitem(QUIET, "use_distributed_sampler", False)  # It would shuffle.
     yield

@@ -25,7 +25,6 @@ from tests.modules import Plain, mlp, tuned, tuner, weights
 from tests.test_cross_validation import pretrained
 
 matplotlib.use("agg")
-pytestmark = pytest.mark.unwrapped
 
 
 def classes(n, wrong=0.0, seed=0, apart=3.0):

@@ -135,7 +135,6 @@ def averaged_mlp(**amounts):
     return Plain(Averaged(nn.Sequential(nn.Flatten(), mlp(inputs=49)), Affine(**amounts), views=6))
 
 
-@pytest.mark.trains
 def test_a_rotation_is_found_and_the_posterior_uses_it():
     module, data = averaged_mlp(), turned_bars()
     callback = tuned(module, data, {"max_epochs": 14}, estimator=KFAC(), likelihood=None)
@@ -157,7 +156,6 @@ class Phase(nn.Module):
         return torch.view_as_real(turned)
 
 
-@pytest.mark.trains
 def test_a_transform_of_ones_own_grows_only_where_the_labels_allow():
     x, found = torch.randn(192, 2), []
     for y in x.norm(dim=1) > 1.2, (x[:, 0] * x[:, 1] > 0):
@@ -169,7 +167,6 @@ def test_a_transform_of_ones_own_grows_only_where_the_labels_allow():
     assert found[0] > 1 > found[1]
 
 
-@pytest.mark.trains
 def test_an_update_runs_each_batch_twice_whatever_its_hyper_steps():
     def note(calls, net, *_):
         if not net.training:
@@ -184,7 +181,6 @@ def test_an_update_runs_each_batch_twice_whatever_its_hyper_steps():
     assert forward_passes(3) - forward_passes(2) == 2 * 4
 
 
-@pytest.mark.trains
 def test_a_resumed_run_takes_the_same_strides(tmp_path):
     def run(epochs, *callbacks, **options):
         module, callback = Plain(Averaged(mlp(), Jitter())), tuner()
@@ -196,7 +192,6 @@ def test_a_resumed_run_takes_the_same_strides(tmp_path):
     torch.testing.assert_close(run(5, ckpt_path=saver.best_model_path), run(5))
 
 
-@pytest.mark.trains
 def test_a_noise_that_the_network_uses_too_is_stepped_on_the_whole_sample():
     x = torch.randn(96, 4)
     data, found = DataLoader(TensorDataset(x, x[:, :3] + 0.5 * torch.randn(96, 3)), 8), []

@@ -97,7 +97,6 @@ def test_it_follows_new_data_along_a_run_that_never_converges(norm):
     assert {k: -e.cross_validated / 150 for k, e in evidences.items()} == approx(losses, rel=0.35)
 
 
-@pytest.mark.trains
 def test_the_tuner_cross_validates_unless_it_is_told_not_to():
     module = Plain()
     callback = tuned(module)
@@ -123,7 +122,6 @@ def pretrained():
     return Plain(net)
 
 
-@pytest.mark.trains
 def test_a_pretrained_network_gets_no_order_without_its_start(monkeypatch):
     monkeypatch.setattr("lightning_marglik.tuning.start._MOST_INITIAL", 1000)
     module = pretrained()

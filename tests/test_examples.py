@@ -21,6 +21,8 @@ from examples import (
     noisy_labels,
     regression_bands,
     relevance,
+    vision,
+    wrong_labels,
 )
 from lightning_marglik import log_evidence
 from tests.networks import build
@@ -81,6 +83,25 @@ def test_the_demo_shows_a_gain(capsys):
     )
     assert tuned < untuned
     assert Path("demo.png").exists()
+
+
+def test_both_ways_through_wrong_labels_beat_cross_entropy(monkeypatch):
+    def images(name, folder, train, labels="label"):
+        true = torch.arange(400) % 10
+        is_wrong = train * (torch.arange(400) < 140)
+        return true.byte().view(-1, 1, 1, 1).expand(-1, 3, 2, 2), (
+            true + is_wrong * torch.randint(1, 10, (400,))
+        ) % 10
+
+    def features(x):
+        return torch.randn(len(x), 512) + 4 * centres[x[:, 0, 0, 0].long()]
+
+    centres = torch.randn(10, 512) / 12
+    monkeypatch.setattr(vision, "images", images)
+    monkeypatch.setattr(wrong_labels, "features", features)
+    plain, *others = wrong_labels.main([]).values()
+    assert max(others) < plain / 2
+    assert Path("suspects.png").exists()
 
 
 def test_custom_losses(capsys):

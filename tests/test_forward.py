@@ -20,7 +20,7 @@ from tests.callback.test_reading import DATA, X
 from tests.callback.test_resume import FIXTURES
 from tests.modules import Plain, blobs, mlp, sgd, tuned
 
-pytestmark = [pytest.mark.unwrapped, pytest.mark.filterwarnings("ignore:.*may not affect")]
+pytestmark = [pytest.mark.filterwarnings("ignore:.*may not affect")]
 
 FAR = 8 * X
 

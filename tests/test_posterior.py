@@ -26,7 +26,6 @@ def untrained(net, x, y, loss=F.mse_loss, **options):
     return tuned(module, data, {"max_epochs": 1}, **options), module, data
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("estimator", [None, Exact(), KFAC()])
 @pytest.mark.parametrize("examples", [3, 40])
 def test_a_linear_model_has_the_closed_form(estimator, examples, float64):
@@ -44,7 +43,6 @@ def test_a_linear_model_has_the_closed_form(estimator, examples, float64):
     torch.testing.assert_close(predictive.variance[:, 0], (at @ covariance @ at.T).diag() + 0.25)
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize("kind", [Exact, Diagonal])
 def test_every_network_has_the_dense_variance(name, kind, float64):
@@ -62,7 +60,6 @@ def test_every_network_has_the_dense_variance(name, kind, float64):
     torch.testing.assert_close(posterior.outputs(x[6:], joint=True).covariance_matrix, expected)
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize(
     ("layer", "x"),
     [
@@ -84,7 +81,6 @@ def test_kronecker_variance_is_exact_for_one_layer(layer, x, float64):
         )
 
 
-@pytest.mark.trains
 def test_last_layer_is_a_linear_model_on_the_features(float64):
     net, x, y = mlp(), torch.randn(20, 4), torch.randn(20, 3)
     callback, module, data = untrained(net, x, y)
@@ -96,7 +92,6 @@ def test_last_layer_is_a_linear_model_on_the_features(float64):
     )
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
 def test_the_laplace_integral_is_that_of_sampling_the_weights(likelihood, float64):
     (x, y), net = blobs().tensors, nn.Linear(4, 3)
@@ -121,7 +116,6 @@ def test_the_laplace_integral_is_that_of_sampling_the_weights(likelihood, float6
     assert error < (link(net(new)) - link(logits).mean(0)).abs().mean() / 10
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("estimator", [Exact(), KFAC(), Diagonal()], ids=lambda e: e.name)
 def test_is_saved_whole_and_outlives_the_model(estimator):
     module, x = Plain(), torch.randn(5, 4)
@@ -133,7 +127,6 @@ def test_is_saved_whole_and_outlives_the_model(estimator):
     assert torch.equal(posterior.predict(x).probs, expected)
 
 
-@pytest.mark.trains
 def test_works_inside_test_and_predict():
     callback = tuner()
 
@@ -148,7 +141,6 @@ def test_works_inside_test_and_predict():
     torch.testing.assert_close(inside, module.predict_step(blobs(8).tensors, 0))
 
 
-@pytest.mark.trains
 def test_evidence_is_at_the_tuned_values_also_from_a_saved_state():
     x = blobs().tensors[0]
     module, data = Plain(loss=F.mse_loss), DataLoader(TensorDataset(x, x[:, :3].sin()), 16)
@@ -163,7 +155,6 @@ def test_evidence_is_at_the_tuned_values_also_from_a_saved_state():
         assert own.evidence(module, data).value == approx(expected.value)
 
 
-@pytest.mark.trains
 def test_evidence_applies_the_transfer_hooks():
     class Hooked(Plain):
         def on_after_batch_transfer(self, batch, _):
@@ -176,7 +167,6 @@ def test_evidence_applies_the_transfer_hooks():
     )
 
 
-@pytest.mark.trains
 def test_what_cannot_be_done_is_named():
     module = Plain()
     with pytest.raises(SetupError, match="not been fitted"):

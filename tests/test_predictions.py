@@ -16,8 +16,6 @@ from lightning_marglik.estimators import KFAC, Diagonal, Exact
 from tests.modules import Plain, blobs, loader, mlp, module_with, packed, tuned
 from tests.networks import Net
 
-pytestmark = pytest.mark.unwrapped  # Nothing here depends on how the fit was run.
-
 X, Y = blobs(300).tensors
 
 

@@ -77,7 +77,6 @@ def test_heteroscedastic_is_a_normal_and_its_curvature_is_its_fisher_information
     torch.testing.assert_close(likelihood.errors(z, GRID), torch.stack([GRID - 2, 0 * GRID], 1))
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 def test_a_predicted_noise_is_recovered_with_every_estimator(estimator):
     estimator = Chebyshev(probes=2) if isinstance(estimator, Chebyshev) else estimator
@@ -96,7 +95,6 @@ def test_a_predicted_noise_is_recovered_with_every_estimator(estimator):
     assert found.stddev.tolist() == approx([0.61, 1.65], rel=0.15)
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize(("mean", "std"), [(1000, 1), (2, 1), (0, 1e3), (3e5, 1e5), (0, 1e-4)])
 def test_raw_targets_tune_as_standardised_ones(mean, std):
     x = torch.randn(60, 40)
@@ -123,7 +121,6 @@ def fitted(y_of, loss, likelihood, units=1):
     return callback, module, data
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("units", [0.01, 1, 100])
 def test_l1_recovers_its_scale_in_any_units_and_its_intervals_cover(units):
     def draw(mean):
@@ -137,7 +134,6 @@ def test_l1_recovers_its_scale_in_any_units_and_its_intervals_cover(units):
     assert ((quantiles - 0.5).abs() < 0.45).float().mean().item() == approx(0.9, abs=0.04)
 
 
-@pytest.mark.trains
 def test_student_t_recovers_its_scale_and_degrees_of_freedom():
     loss = StudentT()
     callback, module, data = fitted(
@@ -151,7 +147,6 @@ def test_student_t_recovers_its_scale_and_degrees_of_freedom():
     )
 
 
-@pytest.mark.trains
 def test_counts_are_predicted_with_their_rate_and_more_than_its_spread_far_from_the_data():
     callback, module, data = fitted(lambda z: torch.poisson(z.exp()), F.poisson_nll_loss, "poisson")
     x = torch.tensor([[2.0, 0, 0, 0], [2.0, 15, 0, 0]])
@@ -161,7 +156,6 @@ def test_counts_are_predicted_with_their_rate_and_more_than_its_spread_far_from_
     assert 1 < near < 1.05 < far
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize(
     ("loss", "likelihood"),
     [
@@ -193,7 +187,6 @@ def test_a_torch_loss_names_its_likelihood(loss, likelihood):
     assert len(found) == 3
 
 
-@pytest.mark.trains
 def test_a_loss_with_no_likelihood_or_other_settings_is_refused():
     with pytest.raises(SetupError, match="KLDivLoss"):
         tuned(likelihood=nn.KLDivLoss())

@@ -128,7 +128,6 @@ def regressor(optimizer):
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize(
     ("estimator", "optimizer"),
     [
@@ -153,7 +152,6 @@ def test_real_columns_come_first_and_the_junk_costs_less(estimator, optimizer):
     assert errors["inputwise"] < 0.8 * errors["scalar"]
 
 
-@pytest.mark.trains
 def test_dead_units_neither_lower_the_precision_nor_make_momentum_diverge():
     found = {}
     for prior in "scalar", "unitwise":
@@ -167,7 +165,6 @@ def test_dead_units_neither_lower_the_precision_nor_make_momentum_diverge():
     assert weights(module).isfinite().all()
 
 
-@pytest.mark.trains
 def test_a_resumed_run_goes_on_as_one_and_its_evidence_has_the_ratios(tmp_path):
     def run(epochs, *callbacks, prior="unitwise", **options):
         module, callback = regressor(ADAMW), tuner(prior=prior, likelihood=None)
@@ -183,7 +180,6 @@ def test_a_resumed_run_goes_on_as_one_and_its_evidence_has_the_ratios(tmp_path):
         run(8, prior="scalar", ckpt_path=saver.best_model_path)
 
 
-@pytest.mark.trains
 def test_the_penalty_in_the_loss_is_the_one_that_is_added():
     results = []
     for is_in_loss in False, True:
@@ -196,7 +192,6 @@ def test_the_penalty_in_the_loss_is_the_one_that_is_added():
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.trains
 def test_a_recurrent_layer_is_listed_by_its_matrices():
     net, x, _ = build("lstm", 48)
     data = DataLoader(TensorDataset(x, (x[:, 0, 0] > 0).long()), 8)
@@ -206,7 +201,6 @@ def test_a_recurrent_layer_is_listed_by_its_matrices():
     assert [len(found[f"net.0.rnn.weight_{kind}_l0"]) for kind in ("ih", "hh")] == [2, 3]
 
 
-@pytest.mark.trains
 def test_refusals():
     with pytest.raises(SetupError, match="Relevance comes from"):
         tuned().relevance()

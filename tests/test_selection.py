@@ -54,7 +54,6 @@ def test_refuses_to_mix_what_cannot_be_compared():
         compare({"a": evidence(), "b": evidence(n=30)})
 
 
-@pytest.mark.trains
 def test_plots_show_the_numbers_and_keep_names_as_text():
     module, name = Plain(), r"_$\oops{$"
     callback = tuned(module, prior={name: "net.0"})

@@ -2,7 +2,6 @@
 
 import gc
 
-import pytest
 import torch
 import torch.nn.functional as F
 from pytest import approx
@@ -24,7 +23,6 @@ def test_what_went_to_the_file_comes_back(monkeypatch):
         assert (found["again"][0] is found["x"], found["text"]) == (True, item["text"])
 
 
-@pytest.mark.trains
 def test_the_results_are_the_same_and_few_batches_are_alive(monkeypatch):
     x = torch.randn(40 * 7, 4)
     module, data = Plain(mlp(), F.mse_loss), DataLoader(TensorDataset(x, x[:, :3].sin()), 7)

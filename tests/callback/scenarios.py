@@ -20,6 +20,7 @@ from lightning_marglik.augmentation import Affine, Averaged
 from lightning_marglik.errors import SetupError
 from lightning_marglik.estimators import KFAC, SLQ, BackPACK, Chebyshev, Diagonal, Exact
 from lightning_marglik.likelihoods import Categorical, Gaussian, GeneralizedCrossEntropy
+from tests.callback import test_noisy_labels
 from tests.callback.trajectories import trajectory
 from tests.modules import Plain, blobs, fit, loader, mlp, noisy, sgd, tuned, tuner, weights, wide
 
@@ -259,6 +260,12 @@ class Changing(Plain):
         return F.l1_loss(self(x), x[:, :3]) if is_other else F.cross_entropy(self(x), y)
 
 
+def wrong_labels(trainer):
+    module, data = test_noisy_labels.module(), test_noisy_labels.spoilt("pairs")
+    tuned(module, data, trainer | {"max_epochs": 40}, likelihood=None, burn_in=2)
+    return float(module.loss.share), test_noisy_labels.error(module)
+
+
 def on_two_ranks(folder):
     trainer = {"devices": 2, "strategy": "ddp"}
     results = {name: run(trainer) for name, run in (EQUAL | CLOSE).items()}
@@ -267,6 +274,7 @@ def on_two_ranks(folder):
     results["no room on one rank"] = outcome(trainer, Cramped, estimator=Exact())
     late = tuned(LateStarter(loss=Gaussian()), loader(batch_size=8), trainer, likelihood=None)
     results["a late start"] = [record["hyperparameters"] for record in late.history]
+    results["wrong labels"] = wrong_labels(trainer)
     half = partial(loader, batch_size=8)
     history = tuned(Changing(), half(), trainer, likelihood=None).history
     results["changing"] = [record["hyperparameters"] for record in history]

@@ -22,8 +22,6 @@ from tests.callback.test_reading import DATA, Heads, X, Y, assert_same_history
 from tests.modules import Plain, mlp, tuned, weights
 from tests.networks import Net
 
-pytestmark = pytest.mark.unwrapped  # A module's modes do not depend on how the fit is run.
-
 OUTSIDE = {}
 
 

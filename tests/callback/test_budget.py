@@ -75,7 +75,6 @@ def test_a_short_run_takes_small_samples_after_the_stand_ins(most, sampled):
     ],
     ids=lambda options: next(iter(options)),
 )
-@pytest.mark.unwrapped
 def test_every_option_has_the_same_schedule_and_samples(options):
     def course(**options):
         run = tuned(data=loader(640, 128), trainer={"max_epochs": 12}, burn_in=None, **options)

@@ -17,7 +17,7 @@ from tests.callback.test_trajectories import assert_is_pinned
 from tests.callback.trajectories import trajectory
 from tests.modules import Plain, fit, loader, tuner
 
-pytestmark = [pytest.mark.xdist_group("distributed"), pytest.mark.unwrapped]
+pytestmark = pytest.mark.xdist_group("distributed")
 ROOT = Path(__file__).parents[2]
 
 
@@ -66,6 +66,13 @@ def test_the_evidence_and_the_posterior_are_of_all_the_data(case, ranks):
 def test_ranks_follow_a_change_of_loss_together(ranks):
     assert ranks[0]["changing"] == ranks[1]["changing"]
     assert ["scale" in values for values in ranks[0]["changing"]] == [False, True, False]
+
+
+def test_ranks_find_one_share_of_wrong_labels_and_train_through_them(ranks):
+    share, error = ranks[0]["wrong labels"]
+    assert ranks[1]["wrong labels"] == (share, error)
+    assert share == approx(0.3, abs=0.05)
+    assert error < 0.1
 
 
 def test_ranks_with_different_models_work_alone(ranks):

@@ -21,7 +21,6 @@ from tests.modules import Plain, fit, loader, precision, sgd, tuned, tuner, weig
 
 # A loss that changes under DDP is in test_distributed.py.
 pytestmark = [
-    pytest.mark.unwrapped,
     pytest.mark.filterwarnings("error:MarginalLikelihoodTuner skipped"),
 ]
 
@@ -174,7 +173,6 @@ def test_the_report_names_a_hyperparameter_that_no_loss_used():
     "options", [{}, {"prior": "layerwise", "prior_mean": "initial"}, {"prior": "unitwise"}], ids=str
 )
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
-@pytest.mark.unwrapped  # DDP itself keeps the parameters that it was built with.
 def test_a_head_that_is_replaced_in_the_middle_of_a_run(hook, options):
     def replace(trainer, made):
         if trainer.current_epoch == 1:
@@ -189,7 +187,6 @@ def test_a_head_that_is_replaced_in_the_middle_of_a_run(hook, options):
     assert callback.history[-1]["log_likelihood"] == approx(expected.item(), rel=1e-4)
 
 
-@pytest.mark.unwrapped
 def test_a_learning_rate_that_is_found_in_the_middle_of_a_run():
     class Finder(LearningRateFinder):
         def on_fit_start(self, *_):

@@ -167,7 +167,6 @@ def test_the_decay_in_force_is_what_the_users_optimizer_would_take(kind, monkeyp
 @pytest.mark.parametrize(
     "kind", [partial(MOMENTUM, lr=0.2), partial(ADAMW, lr=0.03)], ids=["sgd", "adamw"]
 )
-@pytest.mark.unwrapped
 def test_the_reported_decay_repeats_the_run_under_a_cosine_schedule(kind):
     def make(**options):
         def scheduled(parameters):

@@ -11,8 +11,6 @@ from lightning_marglik.errors import UnreadableError
 from tests.callback.test_branches import assert_as_clean
 from tests.callback.test_reading import Heads
 
-pytestmark = pytest.mark.unwrapped
-
 WORLD = {}
 PIECES = {
     "branch": [None, "sigmoid", "unscale", "embedding", "layer"],

@@ -102,7 +102,6 @@ def test_a_loss_that_is_backpropagated_twice_counts_once():
     assert twice.weight_decay == pytest.approx(once.weight_decay, rel=1e-4)
 
 
-@pytest.mark.unwrapped
 def test_complex_weights():
     with pytest.raises(SetupError, match=r"net\.weight.*complex.*view_as_complex"):
         tuned(Plain(nn.Linear(4, 3, dtype=torch.cfloat)))

@@ -17,8 +17,6 @@ from tests.callback.test_reading import assert_same_history
 from tests.modules import Plain, Stream, blobs, loader, mlp, sgd, tuned
 from tests.networks import Net
 
-pytestmark = pytest.mark.unwrapped  # Several ranks' sizes are in test_distributed.py.
-
 STREAM = torch.Generator().manual_seed(0)
 X, Y = torch.randn(44, 5, 4, generator=STREAM), torch.randint(3, (44, 5), generator=STREAM)
 SEQUENCES = TensorDataset(X, Y)

@@ -32,6 +32,7 @@ from lightning_marglik.likelihoods import (
     StudentT,
 )
 from tests import dense
+from tests.callback import test_noisy_labels
 from tests.callback.test_objectives import SemiSupervised, both_loaders
 from tests.callback.test_reading import DATA, MULTIPLES, STEPS, Spelled, X, on_output
 from tests.callback.trajectories import trajectory
@@ -53,7 +54,7 @@ ESTIMATORS = [
     BackPACK(),
     Auto(),
 ]
-pytestmark = [pytest.mark.unwrapped, pytest.mark.filterwarnings("ignore:.*may not affect")]
+pytestmark = [pytest.mark.filterwarnings("ignore:.*may not affect")]
 BEYOND_IT = ("sparse embedding", "tied")  # It has no sparse tensors, and moving unties weights.
 each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=lambda e: e.name)
 
@@ -194,6 +195,12 @@ NUMBERS = DataLoader(TensorDataset(X, X[:, :3] + 5), 16)
 )
 def test_declared_likelihoods(make, data, likelihood):
     on_both(make, data, likelihood=likelihood(), hyper_steps=3)
+
+
+def test_wrong_labels_are_found_and_left_out():
+    data = DataLoader(test_noisy_labels.spoilt("pairs").dataset, 200)
+    module, _ = on_both(test_noisy_labels.module, data, likelihood=None)[1]
+    assert float(module.loss.share) > 0.2
 
 
 def test_fixmatch_whose_step_draws_on_the_device():

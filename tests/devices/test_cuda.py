@@ -64,7 +64,6 @@ def test_cross_validation_equals_the_cpus(name):
 
 
 @on_cuda
-@pytest.mark.unwrapped
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("fused", [False, True])
 def test_tuning_and_prediction_equal_the_cpus(precision, fused):
@@ -78,7 +77,6 @@ def test_tuning_and_prediction_equal_the_cpus(precision, fused):
 
 
 @on_cuda
-@pytest.mark.unwrapped
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_views_and_a_precision_for_each_unit_equal_the_cpus(precision):
     results = []

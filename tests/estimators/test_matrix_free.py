@@ -125,7 +125,6 @@ def test_an_incomplete_second_derivative_is_refused():
         log_evidence(model, [build("mlp")[1:]], likelihood="categorical", estimator=SLQ())
 
 
-@pytest.mark.trains
 @pytest.mark.parametrize("kind", [SLQ, Chebyshev])
 def test_tuning_ends_near_exact(kind):
     runs = [

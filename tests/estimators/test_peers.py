@@ -76,7 +76,6 @@ def test_backpack_names_what_it_lacks(problem, message):
         estimate(*problem(), BackPACK())
 
 
-@pytest.mark.trains
 def test_backpack_drives_the_tuner_and_leaves_no_hook():
     module = Plain(nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3)))
     assert precision(tuned(module, estimator=BackPACK())) != 1

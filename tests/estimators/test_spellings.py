@@ -108,7 +108,6 @@ def test_a_long_vector_that_keeps_only_its_diagonal_is_named():
     assert found.fallbacks == {"w": "diagonal of a vector"}
 
 
-@pytest.mark.trains
 def test_matrices_without_their_factors_are_named_in_the_result_and_the_report():
     model, x, y = build("tied")
     assert evidence(model, x, y, KFAC()).fallbacks == {"embed.weight": "full block"}
