@@ -37,7 +37,6 @@ class Measurement:
         squares: ``‖θ - mean‖²`` for each of those weights.
         input_squares: Each input's own, for the weights that have ratios.
         values: The declared hyperparameters at which it was taken.
-        amounts: Those of them whose slopes leave out their effect on the outputs' size.
         fit_slopes: The log likelihood's gradient in them.
         fit_gradient: The log likelihood's gradient in those of the likelihoods, with some at other
             values. It works for as long as the curvature that was measured is open.
@@ -50,7 +49,6 @@ class Measurement:
     squares: dict[str, Tensor]
     input_squares: dict[str, Tensor]
     values: dict[str, Tensor]
-    amounts: Collection[str]
     fit_slopes: dict[str, Tensor]
     fit_gradient: Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
     estimate: Earlier | None
@@ -181,7 +179,6 @@ class Laplace:
             squares,
             by_input,
             values,
-            curvature.sample.amounts,
             fit_slopes,
             curvature.fit_gradient,
             None if estimate is earlier else estimate,

@@ -42,8 +42,6 @@ PRECISIONS = (1e-16, 1e16)
 """The range in which a precision and its inverse are safe in float32."""
 DAMPING = 0.8
 """The share of the way to a fixed point. A whole step swings where the count goes as 1 / λ."""
-OVERCOUNT = 2.0
-"""How many times too high K-FAC's slopes are in a deep network."""
 LEAST_IN_FORCE = 0.02
 """The least share of the prior that a robust loss counts on, since stopping also regularises."""
 BEGUN = 0.97
@@ -57,8 +55,8 @@ STRIDE_FACTORS = (1.3, 0.5)
 
 # --- The decay ---
 
-GOAL_POWER = 3
-"""The goal is the stand-in's left-out misfit to this power. At 2, augmented runs lose accuracy."""
+GOAL_POWER = 4
+"""The goal is the stand-in's left-out misfit to this power. At 3, some augmented runs get worse."""
 RESPONSE = 3.0
 """The share of the room that an update adds for each unit of log odds by which the fit is too
 close. Wrong labels are memorised within a few epochs, so the decay must come quickly."""

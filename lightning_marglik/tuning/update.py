@@ -63,7 +63,7 @@ class Update:
         state, measurement = self.decay.state, self.measurement
         survey, estimate = measurement.survey, measurement.estimate
         whole, norms = anchored(measurement, state, self.decay.parameters)
-        log_det = whole.times(self._discount(whole, False))
+        log_det = whole.times(self._discount(whole))
         seen = replace(log_det, gradient=self._slopes(whole, hyper_optimizer.left_out))
         values, optimizer_state = hyper_optimizer.step(state, measurement, seen, norms)
         for name, bounds in hyper_optimizer.left_out.items():
@@ -86,40 +86,30 @@ class Update:
             hyper_optimizer=optimizer_state,
         )
 
-    @property
-    def _matrices(self) -> int:
-        return sum(self.decay.parameters[name].ndim > 1 for name in self.measurement.squares)
-
     def _weights(self, decay: Decay) -> dict[str, dosing.Weight]:
         squares = self.measurement.squares
         sizes = torch.stack([*squares.values()]).tolist()
         return decay.weights(dict(zip(squares, sizes, strict=True)), self.peaks, self.last)
 
-    def _discount(self, log_det: LogDet, is_deep: bool) -> float:
-        """What the default's upper estimate is multiplied by, to come near the exact one.
+    def _discount(self, log_det: LogDet) -> float:
+        """What keeps the default's upper estimate from counting more parameters than outputs.
 
-        Effective parameters cannot outnumber outputs. An estimator that the user chose is taken at
-        its word.
+        An estimator that the user chose is taken at its word.
         """
         measurement = self.measurement
         if not (self.decay.settings.chooses_estimator and measurement.evidence.is_upper_estimate):
             return 1.0
-        most = measurement.survey.rank / max(log_det.count, 1e-30)
-        return min(most, 1 / policy.OVERCOUNT if is_deep else 1.0)
+        return min(1.0, measurement.survey.rank / max(log_det.count, 1e-30))
 
     def _slopes(self, log_det: LogDet, noises: Collection[str]) -> dict[str, Tensor]:
         """The log determinant's slope in each declared value, as a decision takes it."""
-        measurement, slopes = self.measurement, {}
-        for name, slope in log_det.gradient.items():
-            if name in measurement.survey.inner:
-                # With one hidden layer, views find the data's own amounts by the whole slope.
-                factor = self._discount(log_det, self._matrices > 1 + (name in measurement.amounts))
-            elif name in noises or (self.fit and self.fit.accuracy is None):
-                factor = self._discount(log_det, self._matrices > 1)
-            else:
-                factor = self._discount(log_det, False) * self._cost_at_dose(log_det)
-            slopes[name] = factor * slope
-        return slopes
+        is_regression = self.fit and self.fit.accuracy is None
+        plain = log_det.gradient if is_regression else {*noises, *self.measurement.survey.inner}
+        return {
+            name: self._discount(log_det)
+            * (x if name in plain else x * self._cost_at_dose(log_det))
+            for name, x in log_det.gradient.items()
+        }
 
     def _cost_at_dose(self, log_det: LogDet) -> float:
         """What the slope in a classification loss's settings is multiplied by.
