@@ -15,6 +15,7 @@ nav:
   - ddp.md
   - assessing.md
   - after-training.md
+  - shipping.md
   - benchmarks.md
   - architecture.md
   - api.md

@@ -44,7 +44,7 @@ class Recipe:
     crops_and_flips: bool = False
     spares_vectors: bool = False  # No decay on biases and normalisation layers.
     is_pretrained: bool = False
-    loss: Callable[[], nn.Module] | None = None  # In place of the likelihood's function.
+    loss: Callable[[], Callable] | None = None  # In place of the likelihood's function.
 
     @property
     def decay(self) -> float:

@@ -8,7 +8,9 @@ network needs fewer effective parameters with it.
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from itertools import count
+from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -59,10 +61,17 @@ class Averaged(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The mean of the network's outputs, which for a classifier are logits."""
         outputs = logits_of(self.net(self.viewed(x).flatten(0, 1)))
-        mean = outputs.unflatten(0, (self.views, len(x))).mean(0)
+        mean = outputs.unflatten(0, (self.views, x.shape[0])).mean(0)
         if not torch.compiler.is_compiling() and mean.grad_fn:
             mean.grad_fn.metadata[MARK] = True
         return mean
+
+    def freeze(self) -> Self:
+        """Keep the transforms' amounts as they are, so that a later fit does not tune them."""
+        for module in self.transforms.modules():
+            if isinstance(module, Hyperparameter):
+                module.is_frozen = True
+        return self
 
     def viewed(self, x: Tensor) -> Tensor:
         """What the network is given, as ``(views, *x.shape)``."""
@@ -70,7 +79,7 @@ class Averaged(nn.Module):
         views = x[None]
         for transform in self.transforms:
             views = transform(views, draw)
-            if views.shape[:2] != (self.views, len(x)):
+            if views.shape[:2] != (self.views, x.shape[0]):
                 raise SetupError(
                     f"{type(transform).__name__} must return (views, examples, ...), here "
                     f"({self.views}, {len(x)}, ...), and gave {tuple(views.shape)}."
@@ -84,7 +93,7 @@ class Averaged(nn.Module):
             order, within = torch.rand(2, *size, device=x.device)
             strata = order.argsort(0) + within
         else:
-            strata = _fixed_order(size, next(calls)).to(x.device) + 0.5
+            strata = torch.tensor(_fixed_order(size, next(calls)), device=x.device) + 0.5
         return (2 * strata / self.views - 1).to(x.dtype if x.is_floating_point() else strata.dtype)
 
 
@@ -96,10 +105,10 @@ def amounts_among(hyperparameters: Mapping[str, Hyperparameter], model: nn.Modul
 
 
 @cache
-@torch.inference_mode(False)
-def _fixed_order(size: tuple[int, ...], seed: int) -> Tensor:
-    stream = torch.Generator().manual_seed(seed)
-    return torch.rand(size, generator=stream, dtype=torch.float32, device="cpu").argsort(0)
+def _fixed_order(size: tuple[int, ...], seed: int) -> np.ndarray:
+    """By NumPy, whose results an export takes as constants. These are ``torch.rand``'s bits."""
+    bits = np.random.RandomState(seed).randint(2**32, size=size, dtype=np.uint32)
+    return (bits % 2**24).argsort(0)
 
 
 class Affine(nn.Module):
@@ -136,6 +145,7 @@ class Affine(nn.Module):
         self.scale_y = _amount(scale_y, others, 15, most=400)
         self.shear = _amount(shear, others, 3, most=60)
         self._awaits_size = [x is None and others is None for x in (shift_y, shift_x)]
+        self.register_load_state_dict_pre_hook(_keep_fixed_amounts)
 
     def forward(self, x: Tensor, draw: Draw) -> Tensor:
         """From ``(views or 1, examples, ..., height, width)``. A view is the same for all."""
@@ -145,7 +155,7 @@ class Affine(nn.Module):
                 f"{x.dtype} of {tuple(x.shape[1:])}. Convert them before, and flatten after."
             )
         height, width = x.shape[-2:]
-        if any(self._awaits_size):
+        if any(self._awaits_size) and not torch.compiler.is_exporting():
             self._start_shifts(height, width)
         draws = draw(6).to(torch.promote_types(x.dtype, torch.float32))[..., None, None]
         across, down, turn, wider, taller, slant = draws.unbind(1)
@@ -172,8 +182,8 @@ class Affine(nn.Module):
         for shift, side, awaits in zip(
             (self.shift_y, self.shift_x), sides, self._awaits_size, strict=True
         ):
-            if awaits and isinstance(shift, Hyperparameter) and shift.value == _SHIFT:
-                shift.value.fill_(max(_SHIFT, side / 28))
+            if awaits and isinstance(shift, Hyperparameter) and not shift.is_frozen:
+                shift.value[shift.value == _SHIFT] = max(_SHIFT, side / 28)
         self._awaits_size = []
 
 
@@ -192,6 +202,7 @@ class Intensity(nn.Module):
         super().__init__()
         self.brightness = _amount(brightness, None, 15)
         self.contrast = _amount(contrast, None, 15, most=400)
+        self.register_load_state_dict_pre_hook(_keep_fixed_amounts)
 
     def forward(self, x: Tensor, draw: Draw) -> Tensor:
         """From ``(views or 1, examples, ...)``."""
@@ -203,6 +214,12 @@ class Intensity(nn.Module):
         lighter, harder = draw(2, *[1] * (x.ndim - 1)).unbind(1)
         gain = (1 + current(self.contrast, x) / 100) ** harder - 1
         return x + gain * centred + lighter * current(self.brightness, x) / 100 * spread
+
+
+def _keep_fixed_amounts(transform: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """An amount that was tuned when it was saved may be a number now. That number stays."""
+    for name in vars(transform):
+        state.pop(f"{prefix}{name}.value", None)
 
 
 def _amount(

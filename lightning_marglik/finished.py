@@ -12,6 +12,7 @@ from lightning_marglik.batches import batches_of, transferred
 from lightning_marglik.cross_validation import Origin
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import declared
+from lightning_marglik.likelihoods.general import GeneralLoss
 from lightning_marglik.objective import Objective
 from lightning_marglik.priors import parameters_of
 from lightning_marglik.ranks import Ranks
@@ -107,6 +108,12 @@ class Finished:
             if not hasattr(model, "marglik_step") and (is_read or not objective.likelihood):
                 options = {"loader": loader, "seed": self.seed, **self.reading, **options}
                 batches = read_step(objective, batches, self.moved, self.counting, **options)
+            if isinstance(objective.likelihood, GeneralLoss):
+                raise SetupError(
+                    "The loss in `training_step` is not a likelihood that the tuner knows, so only "
+                    "its decay can be tuned. To judge what `forward` returns by one that it knows, "
+                    "pass `likelihood=` to `assess` or `log_evidence`."
+                )
             if not objective.reader:
                 ranks = Ranks(objective.device)
                 objective.modes = modes_for(objective, batches[0], self.moved, ranks)

@@ -30,6 +30,7 @@ class Hyperparameter(nn.Module):
     """
 
     value: Tensor
+    is_frozen = False  # If so, it is not tuned.
 
     def __init__(
         self,
@@ -100,12 +101,12 @@ def positive_setting(setting: Setting | None, start: float, subject: str) -> Set
 
 
 def declared(*modules: nn.Module) -> dict[str, Hyperparameter]:
-    """Every hyperparameter in ``modules``, once, under its shortest attribute path."""
+    """Every hyperparameter to tune in ``modules``, once, under its shortest attribute path."""
     names: dict[Hyperparameter, str] = {}
     for module in modules:
         paths = [(clean_name(n), c) for n, c in module.named_modules(remove_duplicate=False)]
         for name, child in sorted(paths, key=lambda pair: pair[0].count(".")):
-            if isinstance(child, Hyperparameter):
+            if isinstance(child, Hyperparameter) and not child.is_frozen:
                 names.setdefault(child, f"likelihood.{name}" if name in names.values() else name)
     return {name: child for child, name in names.items()}
 

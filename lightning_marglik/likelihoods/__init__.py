@@ -16,6 +16,7 @@ from lightning_marglik.likelihoods.generalized import GeneralizedCrossEntropy
 from lightning_marglik.likelihoods.heteroscedastic import Heteroscedastic
 from lightning_marglik.likelihoods.noisy import NoisyLabels
 from lightning_marglik.likelihoods.poisson import Poisson
+from lightning_marglik.likelihoods.quantile import Quantile
 from lightning_marglik.likelihoods.robust import Huber, Laplace, StudentT
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Likelihood",
     "NoisyLabels",
     "Poisson",
+    "Quantile",
     "StudentT",
 ]
 
@@ -41,6 +43,7 @@ _BY_NAME: dict[str, type[Likelihood]] = {
     "laplace": Laplace,
     "huber": Huber,
     "student_t": StudentT,
+    "quantile": Quantile,
     "poisson": Poisson,
     "heteroscedastic": Heteroscedastic,
 }

@@ -49,6 +49,7 @@ class Calls(Calm):
         values: The tape's tensors.
         makers: Where in the network each of them comes from.
         loaders: With several, the largest that each of them comes from.
+        differences: For each result of a subtraction, its two sides.
     """
 
     known: list[Call] = field(default_factory=list)
@@ -58,7 +59,7 @@ class Calls(Calm):
     values: dict[Slot, Tensor] = field(default_factory=dict)
     makers: dict[Tensor, Hashable] = field(default_factory=dict)
     loaders: dict[Tensor, Origin] = field(default_factory=dict)
-    _differences: dict[Tensor, Loss] = field(default_factory=dict)
+    differences: dict[Tensor, Loss] = field(default_factory=dict)
     _unreduced: dict[Tensor, Call] = field(default_factory=dict)
     _is_in_likelihood: bool = False
 
@@ -116,9 +117,9 @@ class Calls(Calm):
             )
             self.by_hand.append(Call(loss, result))
         elif name in _DIFFERENCES and len(operands) == 2 and "alpha" not in kwargs:
-            self._differences[result] = symmetric(Gaussian, *operands)
-        elif operands and operands[0] in self._differences:
-            return self._power(name, args, self._differences[operands[0]], result)
+            self.differences[result] = symmetric(Gaussian, *operands)
+        elif operands and operands[0] in self.differences:
+            return self._power(name, args, self.differences[operands[0]], result)
         return result
 
     def _power(self, name: str, args: Any, difference: Loss, result: Tensor) -> Tensor:

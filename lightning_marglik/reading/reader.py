@@ -10,15 +10,21 @@ from torch import Tensor, nn
 
 from lightning_marglik.devices import normal_like
 from lightning_marglik.errors import NonFiniteError, OutdatedError, UnreadableError
-from lightning_marglik.likelihoods import Bernoulli, Categorical, Huber, Likelihood
+from lightning_marglik.likelihoods import Bernoulli, Categorical, Huber, Likelihood, Quantile
+from lightning_marglik.likelihoods.general import GeneralLoss
 from lightning_marglik.ranks import Ranks
 from lightning_marglik.reading.calls import Calls
+from lightning_marglik.reading.general import general_terms
 from lightning_marglik.reading.modes import Modes
 from lightning_marglik.reading.parts import FoundTerm
 from lightning_marglik.reading.summands import summands
 from lightning_marglik.reading.tape import OWN_STEP, Tape
 
 _OTHER_TERMS = "The loss has other terms too. They train as before, outside the evidence."
+_GENERAL = (
+    "The loss is no known likelihood, so it takes the general route: a squared error with the "
+    "same slopes stands for it. Its logged evidence says nothing about the model."
+)
 
 
 class Kind(NamedTuple):
@@ -27,14 +33,14 @@ class Kind(NamedTuple):
     Attributes:
         name: Of the likelihood's class.
         made: The index of the object among the reader's ``callable``, if the user made it.
-        delta: Huber's.
+        setting: Huber's ``delta``, or the levels of quantiles.
         n_data: The size of its own loader, if there are several.
         is_called: Whether the step calls the likelihood itself.
     """
 
     name: str
     made: int | None
-    delta: float | None
+    setting: Hashable
     n_data: int | None
     is_called: bool
 
@@ -94,8 +100,7 @@ class Reader:
                     made[kind[:3]] = term.likelihood if has_scale else type(term.likelihood)()
                     made[kind[:3]].start_from(term.target.flatten().cpu())
             if len(steps) == 1:
-                has_others = len(self._leading(steps)) < len(terms) or _has_others(calls, tape)
-                remark = _OTHER_TERMS * has_others if terms else _why_none(calls)
+                remark = _remark(calls, tape, terms, len(self._leading(steps)))
         shares = ranks.gather((steps, made, remark))
         places = self._leading([step for share in shares for step in share[0]])
         shared = {key: x for share in shares[::-1] for key, x in share[1].items()}
@@ -152,6 +157,8 @@ class Reader:
                     "hook, a change under `no_grad` or a graph kept from the previous batch. "
                     f"Move that part into `forward`, or: {OWN_STEP}"
                 )
+            if not terms and (not self.declared or isinstance(self.declared, Quantile)):
+                terms = general_terms(calls, tape, model, modes)
         if not (declared := self.declared) or not terms:
             return calls, terms
         kind = type(declared)
@@ -168,8 +175,8 @@ class Reader:
         for term in terms:
             loss = term.likelihood
             made = self.callable.index(loss) if loss in self.callable else None
-            delta = loss.delta if isinstance(loss, Huber) else None
-            kind = Kind(type(loss).__name__, made, delta, term.n_data, term.is_called)
+            setting = loss.delta if isinstance(loss, Huber) else getattr(loss, "levels", None)
+            kind = Kind(type(loss).__name__, made, setting, term.n_data, term.is_called)
             found.append((Place(kind, term.maker), float(f"{term.factor:.4g}")))
         return found
 
@@ -230,6 +237,16 @@ def _depends(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
     return any(slope is not None for slope in slopes)
 
 
+def _remark(calls: Calls, tape: Tape, terms: Sequence[FoundTerm], chosen: int) -> str:
+    """What to tell the user about a step, of whose ``terms`` so many were ``chosen``."""
+    if not terms:
+        return _why_none(calls)
+    if isinstance(likelihood := terms[0].likelihood, GeneralLoss):
+        return _GENERAL
+    is_whole = isinstance(likelihood, Quantile) and not terms[0].is_called
+    return _OTHER_TERMS * (not is_whole and (chosen < len(terms) or _has_others(calls, tape)))
+
+
 def _has_others(calls: Calls, tape: Tape) -> bool:
     parts = [call for call in calls.known if call.slope.any()] or calls.by_hand
     known = sum((call.slope * call.result).sum().item() for call in parts)
@@ -249,8 +266,9 @@ def _why_none(calls: Calls) -> str:
         return ""
     what = f"`{calls.unknown[0]}`" if calls.unknown else "The loss in `training_step`"
     return (
-        f"{what} is not a likelihood that the tuner knows, which are cross-entropies and squared, "
-        "absolute, Huber, Poisson and Gaussian losses against fixed targets. For another loss over "
-        "classes, hold `self.loss = FromLoss(your_function)` and return "
-        "`self.loss(logits, labels)`. For any other, do that with a subclass of `Likelihood`."
+        f"{what} is not a likelihood that the tuner knows. Any other loss must be taken outside "
+        "the network, of outputs that have a row for each example and are not written to, against "
+        "fixed targets. Or, for a loss over classes, hold `self.loss = FromLoss(your_function)` "
+        "and return `self.loss(logits, labels)`. For any other, do that with a subclass of "
+        "`Likelihood`."
     )

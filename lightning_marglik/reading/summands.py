@@ -35,17 +35,17 @@ _LINEAR_IN_THE_TARGET = (Categorical, Bernoulli, Gaussian, Poisson)
 def summands(calls: Calls, tape: Tape) -> list[FoundTerm]:
     """The terms of the tape's loss that compare an output with data, each with its own likelihood.
 
-    Losses that are written by hand count only where the step calls no known one.
+    Losses that are written by hand count only where the step calls no known one. A loss whose
+    weights are negative or depend on the network, as a focal loss's do, is not a known one.
     """
     total = calls.values[tape.loss]
     known = calls.with_slopes(calls.known, total)
-    found = [call for call in known if _is_fitted(call)]
+    found = [call for call in known if _is_fitted(call) and _is_linear(call.slope)]
     if all(map(_is_penalty, found)):
         found += _written_by_hand(calls, total)
     found = [call for call in found if not _is_penalty(call)] or found
     groups: dict[Hashable, dict[Hashable, list[Part]]] = {}
     for call in found:
-        _require_linear(call)
         loss = call.loss
         part = _observed(call, calls, tape)
         output = id(calls.origins(loss.sources[0])[-1]), part.term.output.shape
@@ -74,16 +74,6 @@ def _is_fitted(call: Call) -> bool:
 def _is_linear(slope: Tensor) -> bool:
     """A function of the mean, such as its root, still weighs all observations alike."""
     return not ((slope < 0).any() or (slope.requires_grad and varies(slope[slope > 0])))
-
-
-def _require_linear(call: Call) -> None:
-    if not _is_linear(call.slope):
-        raise UnreadableError(
-            f"`training_step` weighs each example's {call.loss.kind.__name__} loss by something "
-            "negative, or by something that depends on the network, as a focal loss does. For a "
-            "loss over classes, hold `self.loss = FromLoss(your_function)` and return "
-            "`self.loss(logits, labels)`."
-        )
 
 
 def _written_by_hand(calls: Calls, total: Tensor) -> list[Call]:

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_marglik import Hyperparameter, Posterior, log_evidence
 from lightning_marglik.errors import SetupError, TooLargeError
 from lightning_marglik.estimators import Exact
-from tests.callback.test_reading import DATA, Spelled, each, on_output
+from tests.callback.test_reading import DATA, Spelled, on_output
 from tests.modules import Plain, blobs, fit, loader, mlp, precision, sgd, tuned, tuner
 
 
@@ -31,22 +31,13 @@ def changed_unseen(z, b):
     return F.cross_entropy(z, b.y)
 
 
-def focal(z, b):
-    losses = each(z, b.y)
-    return ((1 - torch.exp(-losses)) ** 2 * losses).mean()
-
-
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda z, b: F.multi_margin_loss(z, b.y), r"`multi_margin_loss` is not a lik.*FromLoss"),
-        (lambda z, b: (z - b.t).cosh().log().mean(), r"The loss in .* not a lik.*`Likelihood`"),
         (lambda z, b: F.mse_loss(z, z.flip(0)), "against fixed targets"),
-        (lambda z, b: (z - b.t).abs().pow(1.5).mean(), "not a likelihood"),
+        (lambda z, b: z.square().sum().sqrt(), r"The loss in .* not a lik.*`Likelihood`"),
         (changed_unseen, "no_grad"),
-        (focal, r"focal loss.*FromLoss"),
-        (lambda z, b: (each(z, b.y) * (b.w - 1)).mean(), "negative"),
         (lambda z, b: F.nll_loss(z, b.y), r"log probabilities.*F\.cross_entropy"),
         (lambda z, b: F.cross_entropy(z.softmax(1), b.y), "applies the softmax itself"),
         (lambda z, b: F.mse_loss(z[:, :1], b.t[:, 0]), r"broadcasts.*\(16, 1\).*view_as"),
