@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -122,10 +123,10 @@ class Objective:
         for name in values.keys() & self.hyperparameters.keys():
             self.hyperparameters[name].value.copy_(values[name])
 
-    def assign_patterns(self, patterns: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def assign_patterns(self, found: Mapping[str, Mapping[str, Any]]) -> None:
         """Give each loss with a share of wrong labels its errors' pattern, or none."""
         for name, loss in self.shares.items():
-            loss.follow(**patterns.get(name, {}))
+            loss.follow(**found.get(name, {}).get("pattern", {}))
 
     def pieces(self, batches: list[Snapshot], count: int) -> list[Snapshot]:
         """Each of ``batches`` in up to ``count`` pieces."""

@@ -158,7 +158,7 @@ class Parts:
         return earlier if goal is not None and (now := fit()) and now.misfit > goal else None
 
     def _with_stand_in(self, trainer: Any, pieces: int) -> State:
-        """The state with the goal and the shares of wrong labels, if it lacks any."""
+        """The state with the goal and the wrong labels, if it lacks either."""
         objective, state, ranks = self.laplace.objective, self.state, trainers.ranks(trainer)
         losses = [loss for loss, _ in losses_of(objective, self.likelihoods, ())]
         shares = objective.shares.items()
@@ -175,11 +175,8 @@ class Parts:
         with numerical_failures():
             for term, name in unset.items():
                 if found := ridge(term):
-                    share, pattern = ranks.agree(found.wrong_labels())
-                    values = state.values | {name: state.values[name].new_tensor(share)}
-                    state = replace(
-                        state, values=values, confusions=state.confusions | {name: pattern}
-                    )
+                    confusions = state.confusions | {name: ranks.agree(found.wrong_labels())}
+                    state = replace(state, confusions=confusions)
             leading = type(losses[0]).__name__
             if self.penalty.decay.settings.is_dosed and state.dose.goal_is_for != leading:
                 found = ridge(0)

@@ -6,6 +6,7 @@ squared error, its leave-one-out predictions have a closed form.
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ from lightning_marglik.residuals import observations
 
 _RIDGES = 10 ** torch.linspace(-3, 2, 11)  # For a kernel whose diagonal is 1 on average.
 _TO_CHOOSE_BY = 512  # Examples that choose the ridge. Trying all ridges is cubic in them, and slow.
+_SAME = 1e-5  # The squared distance between two examples' gradients, over their squared sizes.
 _AS_LOGITS = 16  # Takes predicted one-hot labels to the middle of the range of temperatures.
 
 
@@ -46,10 +48,26 @@ class Ridge:
         centred = self.targets - self.targets.mean(0)
         return self.targets - inverse @ centred / inverse.diagonal()[:, None]
 
-    def wrong_labels(self) -> tuple[float, dict[str, Tensor]]:
-        """For targets that are one-hot labels, the share of wrong ones and their pattern."""
-        logits, labels = _AS_LOGITS * self.left_out().float(), self.targets.argmax(1)
-        return confusion_in(logits, labels).pattern(logits, labels)
+    def wrong_labels(self) -> dict[str, Any]:
+        """Look for them among targets that are one-hot labels.
+
+        Returns:
+            Their ``share`` and ``pattern``, the left-out ``misfit``, and the ``classes`` in use.
+        """
+        sizes = self.kernel.diagonal() + self.kernel.diagonal()[:, None]
+        is_new = ~(2 * self.kernel > (1 - _SAME) * sizes).tril(-1).any(1)
+        # A sampler may repeat an example, which would then vouch for its own label.
+        once = Ridge(self.kernel[is_new][:, is_new], self.targets[is_new])
+        targets, predicted = once.targets.float(), once.left_out().float()
+        logits, labels = _AS_LOGITS * predicted, targets.argmax(1)
+        share, pattern = confusion_in(logits, labels).pattern(logits, labels)
+        misfit = (targets - predicted).square().sum() / (targets - targets.mean(0)).square().sum()
+        return {
+            "share": share,
+            "pattern": pattern,
+            "misfit": misfit.item(),
+            "classes": len(labels.unique()),
+        }
 
     def _misfits(self, most: int) -> Tensor | None:
         """One eigendecomposition serves every ridge."""

@@ -30,9 +30,9 @@ class NoisyLabels(Categorical):
     The evidence takes each label to be another class at random with the probability ``share``.
 
     Args:
-        share: Of wrong labels. A number stays fixed. By default it starts at 0, and the tuner's
-            first update sets it from predictions that have not seen the labels. That also finds
-            which classes have the wrong labels, and which are confused with each other.
+        share: Of wrong labels. A number stays fixed. By default it starts at 0, and the tuner
+            sets it once the network begins to memorise, from predictions that have not seen the
+            labels. Those also show which classes have the wrong labels, and which are confused.
         weight: As for :class:`Categorical`, and likewise the other arguments.
 
     Example:

@@ -34,6 +34,13 @@ class Quantile(AroundTheOutput):
             raise SetupError(f"`levels` must be above 0 and below 1, got {levels}.")
 
     def errors(self, output: Tensor, target: Tensor) -> Tensor:
+        """Those of the level nearest the median. The others miss most targets on purpose."""
+        errors = self._differences(output, target)
+        middle = min(self.levels, key=lambda level: abs(level - 0.5))
+        is_single = len(self.levels) == 1
+        return errors if is_single else errors[..., [self.levels.index(middle)]].expand_as(errors)
+
+    def _differences(self, output: Tensor, target: Tensor) -> Tensor:
         if (count := len(self.levels)) > 1 and output.shape[-1] != count:
             raise SetupError(
                 f"There are {count} levels, and the outputs have the shape {tuple(output.shape)}. "
@@ -66,7 +73,7 @@ class Quantile(AroundTheOutput):
         return spread / 2
 
     def _pinball(self, output: Tensor, target: Tensor) -> Tensor:
-        errors, levels = self.errors(output, target), current(self.levels, output)
+        errors, levels = self._differences(output, target), current(self.levels, output)
         return torch.maximum(levels * errors, (levels - 1) * errors)
 
     def _variances(self, like: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ The evidence says how the decay is shared among the weights, and how much is the
 
 import math
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_marglik.tuning import policy
 
@@ -84,6 +84,17 @@ def share_in_force(weights: Collection[Weight]) -> float:
     """The decay that training has over the one that the evidence asks for, by the weights' size."""
     shares = sum(x.size * (x.own + x.change) / x.wanted for x in weights if x.wanted)
     return shares / (sum(weight.size for weight in weights) or 1.0)
+
+
+def memorises(misfit: float, wrong: Mapping[str, Any]) -> bool:
+    """Whether a network may be learning the ``wrong`` labels that its stand-in has found.
+
+    One that learns only true classes cannot get below a least misfit, and its stand-in reaches a
+    higher one. Leaving out its worst labels before it is between the two would keep it from
+    learning the hard right ones.
+    """
+    least = 1 - (1 - wrong["share"] * wrong["classes"] / max(1, wrong["classes"] - 1)) ** 2
+    return misfit < least + policy.MEMORISING * (wrong["misfit"] - least)
 
 
 def _log_odds(misfit: float) -> float:

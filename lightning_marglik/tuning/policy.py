@@ -72,6 +72,11 @@ SETTLING = 0.15
 TOO_STRONG = 2.0
 """How many times the evidence's decay the user's may be. It may serve ends that are not seen."""
 
+# --- Wrong labels ---
+
+MEMORISING = 0.5
+"""Labels are left out once the misfit is this far from the least honest one to the stand-in's."""
+
 # --- A precision for each input ---
 
 MOST_RATIO = 1e4

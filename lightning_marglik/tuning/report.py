@@ -20,7 +20,7 @@ _LIMITS = {
     "evidence": f"{_FIT} The evidence asked for no more decay than it had.",
     "speed": f"{_FIT} A faster decay would have left the weights mostly noise.",
 }
-_NEXT = "For the error to expect on new data, call `tuner.assess(model, loader)`."
+_NEXT = "For classes or a regression, `tuner.assess(model, loader)` gives the error to expect."
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +55,8 @@ def report_on(history: Sequence[Mapping[str, Any]], state: Mapping[str, Any]) ->
     if "weight_decay" in state:
         changes[:0] = _decay_change(history, state)
     if state:
-        changes += [_wrong_labels(x) for x in state["run"]["confusions"].values()]
+        found, values = state["run"]["confusions"].items(), state["hyperparameters"]
+        changes += [_wrong_labels(each, values[name]) for name, each in found]
     if history and (accuracy := history[-1].get("training_accuracy") or 0) > 0:
         changes.append(f"The network predicts {accuracy:.1%} of its sampled training labels.")
     cautions = _cautions(history, state) if state else ()
@@ -122,11 +123,12 @@ def _declared_values(values: Mapping[str, torch.Tensor]) -> list[str]:
     return [f"It ended with {some(parts)}."] if parts else []
 
 
-def _wrong_labels(pattern: Mapping[str, torch.Tensor]) -> str:
-    if not pattern:
-        return "There was no clear sign of wrong labels, so training used them all."
-    kind = "Some classes are confused with others" if "confused" in pattern else "They look random"
-    return f"That share of the labels looks wrong, and training left it out. {kind}."
+def _wrong_labels(found: Mapping[str, Any], share: torch.Tensor) -> str:
+    if not found["share"]:
+        return "There was no clear sign of wrong labels."
+    kind = ", and some classes are confused with others" * ("confused" in found["pattern"])
+    action = "Training left them out" if share else "The network never began to memorise them"
+    return f"About {found['share']:.0%} of the labels look wrong{kind}. {action}."
 
 
 def _has_settled(history: Sequence[Mapping[str, Any]]) -> bool:

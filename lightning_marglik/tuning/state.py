@@ -103,7 +103,7 @@ class State:
         loss: The training loss's scale.
         pretrained: The matrices that were not random at the start, or ``None`` if that is unknown.
         initial: A pretrained network's trainable weights at the start, for cross-validation.
-        confusions: For each share of wrong labels that has been set, the pattern of the errors.
+        confusions: For each tuned share of wrong labels, what ``Ridge.wrong_labels`` found.
         estimator_memory: What the estimator left for the next update.
         estimate: The last measured log determinant, as ``Earlier``'s fields and its ``step``.
         hyper_optimizer: Its state, and its scheduler's.
@@ -123,7 +123,7 @@ class State:
     offsets: list[str]
     pretrained: list[str] | None = None
     initial: dict[str, torch.Tensor] = field(default_factory=dict)
-    confusions: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
+    confusions: dict[str, dict[str, Any]] = field(default_factory=dict)
     estimator_memory: dict[str, Any] = field(default_factory=dict)
     estimate: dict[str, Any] = field(default_factory=dict)
     hyper_optimizer: dict[str, Any] = field(default_factory=dict)

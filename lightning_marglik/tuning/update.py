@@ -56,7 +56,10 @@ class Update:
 
     @property
     def _has_begun(self) -> bool:
-        """Whether the network has begun to fit. Until then, views would blur all its labels."""
+        """Whether the network has begun to fit. Until then all its labels look wrong.
+
+        Views would blur them, and a robust loss would ignore them.
+        """
         return self.fit is None or self.fit.misfit < policy.BEGUN
 
     def _stepped(self, hyper_optimizer: HyperOptimizer) -> State:
@@ -70,7 +73,13 @@ class Update:
             if name in measurement.fit_slopes:  # A sample may lack its term.
                 values[name] = next_noise(measurement, name, seen).clamp(*bounds)
         if not self._has_begun:
-            values |= {name: measurement.values[name] for name in survey.inner}
+            held = (
+                measurement.values if self.fit and self.fit.accuracy is not None else survey.inner
+            )
+            values |= {name: measurement.values[name] for name in held}
+        for name, found in state.confusions.items():
+            if not self.fit or dosing.memorises(self.fit.misfit, found):
+                values[name] = state.values[name].new_tensor(found["share"])
         target = log_det.effective_parameters / norms
         precision = values.pop(PRIOR, toward(state.prior.precision.values, target))
         return replace(

@@ -7,11 +7,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from pytest import approx
 from torch import nn
 from torch.autograd.functional import jacobian
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from lightning_marglik import MarginalLikelihoodTuner
 from lightning_marglik.errors import SetupError
-from lightning_marglik.likelihoods import NoisyLabels
+from lightning_marglik.likelihoods import GeneralizedCrossEntropy, NoisyLabels
 from lightning_marglik.likelihoods.noisy import ranks_within
 from tests.modules import Plain, fit, weights
 
@@ -114,8 +114,8 @@ def test_the_share_is_found_early_and_the_wrong_labels_are_not_learnt(kind):
     plain, model, tuner = module(F.cross_entropy), module(), MarginalLikelihoodTuner()
     fit(plain, data=spoilt(kind), max_epochs=50)
     trainer = fit(model, tuner, data=spoilt(kind), max_epochs=50)
-    assert tuner.history[0]["epoch"] == 2
-    assert tuner.history[0]["hyperparameters"]["loss.share"] == float(model.loss.share)
+    assert tuner.history[3]["epoch"] < 10
+    assert tuner.history[3]["hyperparameters"]["loss.share"] == float(model.loss.share)
     assert trainer.callback_metrics["marglik/loss.share"] == approx(0.3, abs=0.05)
     assert error(model) < error(plain) / 2
     assert ("confused" in str(tuner.report())) == (kind == "pairs")
@@ -123,6 +123,32 @@ def test_the_share_is_found_early_and_the_wrong_labels_are_not_learnt(kind):
     check = tuner.assess(model, spoilt(kind))
     assert check.error == approx(0.31, abs=0.05)
     assert len({*check.suspects} & {*range(120)}) > max(0.7 * 120, 0.85 * len(check.suspects))
+
+
+@alone
+def test_a_network_that_is_too_slow_to_memorise_keeps_all_its_labels():
+    model, tuner = module(), MarginalLikelihoodTuner()
+    model.optimizer = lambda weights: torch.optim.Adam(weights, 1e-4)
+    fit(model, tuner, data=spoilt(), max_epochs=10)
+    assert float(model.loss.share) == 0
+    assert "% of the labels look wrong. The network never began" in str(tuner.report())
+
+
+@alone
+def test_a_sampler_that_repeats_examples_does_not_hide_their_errors():
+    sampler = WeightedRandomSampler(torch.ones(400), 800)
+    data = DataLoader(spoilt().dataset, 50, sampler=sampler)
+    fit(model := module(), MarginalLikelihoodTuner(), data=data, max_epochs=6)
+    assert float(model.loss.share) == approx(0.3, abs=0.06)
+
+
+@alone
+def test_q_waits_until_the_network_has_begun_to_fit():
+    model, tuner = module(GeneralizedCrossEntropy()), MarginalLikelihoodTuner()
+    model.optimizer = lambda weights: torch.optim.Adam(weights, 2e-4)
+    fit(model, tuner, data=spoilt(), max_epochs=20)
+    early = [x["hyperparameters"]["loss.q"] for x in tuner.history if x["misfit"] >= 0.97]
+    assert set(early) == {0.01} != {float(model.loss.q)}
 
 
 def test_clean_labels_train_as_under_cross_entropy():
@@ -139,11 +165,11 @@ def test_clean_labels_train_as_under_cross_entropy():
 def test_options_dropout_and_augmentation_leave_the_share_alone(options):
     model = module(NoisyLabels(**options), nn.BatchNorm1d(128), nn.Dropout(0.2))
     model.on_after_batch_transfer = lambda xy, _: (xy[0] + 0.3 * torch.randn_like(xy[0]), xy[1])
-    fit(model, MarginalLikelihoodTuner(), data=spoilt(), max_epochs=5)
+    fit(model, MarginalLikelihoodTuner(), data=spoilt(), max_epochs=12)
     assert float(model.loss.share) == approx(0.3, abs=0.08)
 
 
-@pytest.mark.parametrize("epoch", [0, 3])
+@pytest.mark.parametrize("epoch", [0, 2, 8])
 def test_a_resumed_run_ends_on_the_same_weights(epoch, tmp_path):
     whole, resumed = module(), module()
     saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
@@ -168,7 +194,7 @@ def test_it_works_beside(how):
     if how == "marglik_step":
         model.marglik_step = lambda batch: (model(batch[0]), batch[1])
     options = {"precision": "bf16-mixed"} if how == "bf16" else {}
-    fit(model, MarginalLikelihoodTuner(), *callbacks, data=spoilt(), max_epochs=8, **options)
+    fit(model, MarginalLikelihoodTuner(), *callbacks, data=spoilt(), max_epochs=16, **options)
     assert float(model.loss.share) == approx(0.3, abs=0.05)
     assert error(model) < 0.07
 

@@ -61,6 +61,11 @@ def test_the_asymmetric_laplace_integrates_to_one_and_has_its_quantile_and_infor
     assert root**2 == approx((mass @ scores.square()).item(), rel=1e-4)
 
 
+def test_the_fit_is_judged_by_the_median():
+    errors = Quantile(LEVELS).errors(torch.tensor([[-9.0, 1, 9]]), torch.tensor([3.0]))
+    assert errors.tolist() == [[2, 2, 2]]
+
+
 def test_levels_that_do_not_fit_are_refused():
     with pytest.raises(SetupError, match="above 0 and below 1"):
         Quantile([10, 90])

@@ -198,8 +198,13 @@ def test_declared_likelihoods(make, data, likelihood):
 
 
 def test_wrong_labels_are_found_and_left_out():
-    data = DataLoader(test_noisy_labels.spoilt("pairs").dataset, 200)
-    module, _ = on_both(test_noisy_labels.module, data, likelihood=None)[1]
+    def make():
+        module = test_noisy_labels.module()
+        module.optimizer = partial(sgd, lr=0.3)
+        return module
+
+    data = test_noisy_labels.spoilt("pairs")
+    module, _ = on_both(make, data, {"max_epochs": 4}, likelihood=None)[1]
     assert float(module.loss.share) > 0.2
 
 
