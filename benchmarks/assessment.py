@@ -3,6 +3,8 @@
 import argparse
 import statistics
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from torch.distributions import Normal
 from torch.utils.data import DataLoader
 
 from benchmarks import drawn, models, recipes, rivals, runs
+from benchmarks.wrong_labels import CROWDS, HEAD, HEAD_LABELS
 from lightning_marglik import Assessment, MarginalLikelihoodTuner, assess
 from lightning_marglik.errors import NonFiniteError
 
@@ -26,11 +29,18 @@ def _error(recipe: recipes.Recipe, outputs: Tensor, y: Tensor, wrong: float = 0.
     return 1 - (1 - wrong) * (1 - error) - wrong * error / (drawn.CLASSES - 1)
 
 
-def _precision(quality: Any, wrong: int) -> float:
-    """Average precision, if the first ``wrong`` labels are the wrong ones."""
+def _precision(quality: Any, is_wrong: Tensor) -> float:
+    """Average precision, if the labels of the lowest ``quality`` are taken for wrong ones."""
     from sklearn.metrics import average_precision_score
 
-    return float(average_precision_score(torch.arange(len(quality)) < wrong, -quality))
+    return float(average_precision_score(is_wrong, -quality))
+
+
+def _is_wrong(case: drawn.Drawn, seed: int, data_dir: Path) -> Tensor:
+    given = case.recipe.load(seed, data_dir).train.tensors[1]
+    if case.name not in CROWDS:
+        return torch.arange(len(given)) < round(case.wrong * len(given))
+    return given != HEAD.load(seed, data_dir).train.tensors[1]
 
 
 def _intervals(predicted: Any, y: Tensor) -> list[float]:
@@ -63,7 +73,7 @@ def ours(case: drawn.Drawn, seed: int, data_dir: Path, is_tuned: bool) -> dict[s
             found[key] = _intervals(posterior.predict(test.tensors[0]), y)
     if case.wrong:
         quality = check.out_of_sample.gather(1, train.tensors[1][:, None])[:, 0]
-        found["precision"] = _precision(quality, round(case.wrong * len(train)))
+        found["precision"] = _precision(quality, _is_wrong(case, seed, data_dir))
     return found
 
 
@@ -88,7 +98,7 @@ def by_cleanlab(case: drawn.Drawn, seed: int, data_dir: Path) -> dict[str, Any]:
     probabilities = rivals.out_of_fold(case, seed, train)
     quality = get_label_quality_scores(y.numpy(), probabilities.numpy())
     cost = time.process_time() - start
-    return {"precision": _precision(quality, round(case.wrong * len(y))), "retraining": cost}
+    return {"precision": _precision(quality, _is_wrong(case, seed, data_dir)), "retraining": cost}
 
 
 def _miss(found: dict[str, Any], is_relative: bool) -> float:
@@ -121,6 +131,16 @@ def results_of(key: Any, seed: int, case: drawn.Drawn, args: argparse.Namespace)
         runs.remembered(args.results_dir, (name, key), partial(run, case, seed, args.data_dir))
         for name, run in methods
     ]
+
+
+def by_people(args: argparse.Namespace) -> Iterator[list[str]]:
+    """The search for CIFAR-10N's wrong labels, with a head on ResNet-18's features."""
+    for crowd, wrong in zip(CROWDS, (0.09, 0.17, 0.4), strict=True):
+        load = partial(drawn.by_people, "features", crowd, HEAD_LABELS)
+        case = drawn.Drawn(crowd, replace(HEAD, load=load), HEAD.decay, wrong)
+        own, _, theirs = results_of(crowd, 0, case, args)
+        speed = theirs["retraining"] / own["assessing"]
+        yield [crowd, *(f"{x['precision']:.2f}" for x in (own, theirs)), f"{speed:.0f}"]
 
 
 def main() -> None:
@@ -164,7 +184,8 @@ def main() -> None:
                 f"{'Held out' if side else key}: NLL {nll:.2f}, 90% intervals cover {covered:.0%}."
             )
     clean = [own["share"] for own, _ in groups.get("clean labels", [])]
-    print(f"On clean labels the shares above 3% are {[x for x in clean if x > 0.03]}.")
+    print(f"On clean labels the shares above 3% are {[x for x in clean if x > 0.03]}.\n")
+    runs.print_table(["Average precision", "assess", "cleanlab", "Its cost"], by_people(args))
 
 
 if __name__ == "__main__":

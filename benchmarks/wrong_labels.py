@@ -23,8 +23,9 @@ FIXED = "q=0.4", "q=0.7", "q=1"
 METHODS = "plain", "NoisyLabels", *FIXED, "tuned q", "cleanlab", "correct only"
 MADE = "clean", "random", "pairs"
 CROWDS = "human_aggregate", "human_single", "human_worst"
-_HEAD = recipes.Recipe(
-    partial(drawn.by_people, "features", "label", 2000),
+HEAD_LABELS = 2000
+HEAD = recipes.Recipe(
+    partial(drawn.by_people, "features", "label", HEAD_LABELS),
     partial(nn.Linear, 512, 10),
     AdamW,
     1e-2,
@@ -33,7 +34,7 @@ _HEAD = recipes.Recipe(
 )
 # Each has a recipe and, if it draws from CIFAR-10, among how many of the first images.
 NAMED = {
-    "head on ResNet-18": (_HEAD, 6000),
+    "head on ResNet-18": (HEAD, 6000),
     "small CIFAR-10 network": (recipes.SUITE["CIFAR-10, BatchNorm"], 50_000),
     "MiniLM with LoRA": (recipes.SUITE["MiniLM, LoRA"], 0),
 }

@@ -75,9 +75,9 @@ class Posterior:
 
         Args:
             x: As for :meth:`outputs`.
-            method: For classification. ``"relative"`` is the network's own prediction, flattened as
-                far as the outputs are less certain than on 98% of the training data. ``"laplace"``
-                is the mean prediction over the posterior, which is far too wary if it was tuned.
+            method: For classification. ``"relative"`` is the calibrated network's prediction,
+                flattened as far as the outputs are less certain than on 98% of the training data.
+                ``"laplace"`` is the mean over the posterior, which is far too wary if it was tuned.
             samples: How many draws that mean takes.
         """
         if method not in ("relative", "laplace") or samples < 1:

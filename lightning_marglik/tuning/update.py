@@ -56,11 +56,23 @@ class Update:
 
     @property
     def _has_begun(self) -> bool:
-        """Whether the network has begun to fit. Until then all its labels look wrong.
-
-        Views would blur them, and a robust loss would ignore them.
-        """
+        """Whether the network has begun to fit. Until then, views would blur all its labels."""
         return self.fit is None or self.fit.misfit < policy.BEGUN
+
+    @property
+    def _held(self) -> Collection[str]:
+        """The declared values that must not move yet.
+
+        A robust loss would ignore the labels that a network has yet to learn. So its settings wait
+        while the network fits no more closely than its goal, as the decay does.
+        """
+        fit, goal, inner = self.fit, self.decay.state.dose.goal, self.measurement.survey.inner
+        held = set() if self._has_begun else inner
+        if fit and fit.accuracy is not None:
+            is_loose = goal is not None and fit.misfit > goal
+            if is_loose or not self._has_begun:
+                held = held | (self.measurement.values.keys() - inner)
+        return held
 
     def _stepped(self, hyper_optimizer: HyperOptimizer) -> State:
         state, measurement = self.decay.state, self.measurement
@@ -72,11 +84,7 @@ class Update:
         for name, bounds in hyper_optimizer.left_out.items():
             if name in measurement.fit_slopes:  # A sample may lack its term.
                 values[name] = next_noise(measurement, name, seen).clamp(*bounds)
-        if not self._has_begun:
-            held = (
-                measurement.values if self.fit and self.fit.accuracy is not None else survey.inner
-            )
-            values |= {name: measurement.values[name] for name in held}
+        values |= {name: measurement.values[name] for name in self._held}
         for name, found in state.confusions.items():
             if not self.fit or dosing.memorises(self.fit.misfit, found):
                 values[name] = state.values[name].new_tensor(found["share"])

@@ -1,5 +1,7 @@
 """NoisyLabels: the loss against torch and closed forms, and its share through a real Trainer."""
 
+from itertools import takewhile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -143,12 +145,13 @@ def test_a_sampler_that_repeats_examples_does_not_hide_their_errors():
 
 
 @alone
-def test_q_waits_until_the_network_has_begun_to_fit():
-    model, tuner = module(GeneralizedCrossEntropy()), MarginalLikelihoodTuner()
-    model.optimizer = lambda weights: torch.optim.Adam(weights, 2e-4)
+@pytest.mark.parametrize(("prior", "rate"), [("fixed", 2e-4), ("scalar", 0.01)])
+def test_q_waits_until_the_network_has_begun_to_fit_or_fits_too_closely(prior, rate):
+    model, tuner = module(GeneralizedCrossEntropy()), MarginalLikelihoodTuner(prior=prior)
+    model.optimizer = lambda weights: torch.optim.Adam(weights, rate)
     fit(model, tuner, data=spoilt(), max_epochs=20)
-    early = [x["hyperparameters"]["loss.q"] for x in tuner.history if x["misfit"] >= 0.97]
-    assert set(early) == {0.01} != {float(model.loss.q)}
+    early = takewhile(lambda record: record["misfit"] > record.get("goal", 0.97), tuner.history)
+    assert {x["hyperparameters"]["loss.q"] for x in early} == {0.01} != {float(model.loss.q)}
 
 
 def test_clean_labels_train_as_under_cross_entropy():
