@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from lightning_marglik.batches import logits_of, output_and_target
 from lightning_marglik.errors import SetupError
 from lightning_marglik.hyperparameters import declared
-from lightning_marglik.likelihoods import Gaussian, Likelihood, NoisyLabels, as_likelihood
+from lightning_marglik.likelihoods import (
+    Gaussian,
+    GeneralizedCrossEntropy,
+    Likelihood,
+    NoisyLabels,
+    as_likelihood,
+)
 from lightning_marglik.likelihoods.base import at_least_float32
 from lightning_marglik.priors import parameters_of
 from lightning_marglik.reading.modes import Calm, Modes
@@ -101,15 +107,22 @@ class Objective:
     @property
     def shares(self) -> dict[str, NoisyLabels]:
         """The hyperparameters that are a share of wrong labels, and the loss that has each."""
-        losses = [x for x in (*self.model.modules(), self.likelihood) if isinstance(x, NoisyLabels)]
-        return {name: x for name, h in self.hyperparameters.items() for x in losses if x.share is h}
+        return self._settings(NoisyLabels, "share")
 
     @property
     def noises(self) -> list[str]:
         """The hyperparameters that are a Gaussian's noise."""
-        modules = [*self.model.modules(), self.likelihood]
-        noises = [each.noise for each in modules if isinstance(each, Gaussian)]
-        return [name for name, h in self.hyperparameters.items() if any(h is x for x in noises)]
+        return list(self._settings(Gaussian, "noise"))
+
+    @property
+    def robust(self) -> list[str]:
+        """The hyperparameters that are a generalized cross-entropy's ``q``."""
+        return list(self._settings(GeneralizedCrossEntropy, "q"))
+
+    def _settings[L: Likelihood](self, kind: type[L], attribute: str) -> dict[str, L]:
+        losses = [x for x in (*self.model.modules(), self.likelihood) if isinstance(x, kind)]
+        held = self.hyperparameters.items()
+        return {name: x for name, h in held for x in losses if getattr(x, attribute) is h}
 
     def common_factor(self) -> Tensor | None:
         """The likelihood's, if there are hyperparameters and all of them are its own."""

@@ -100,7 +100,8 @@ class Parts:
                 saliency = measure_saliency(curvature, ratios)
             decay = self.penalty.decay.under(state, trainer.optimizers)
             peaks, step = self.penalty.gauge.peaks, trainer.global_step
-            update = Update(decay, measurement, fit, saliency, peaks, last, step, pace)
+            robust = self.laplace.objective.robust
+            update = Update(decay, measurement, fit, saliency, peaks, last, step, pace, robust)
             state = update.next_values(self.hyper_optimizer)
         if pieces == 1 and self.laplace.objective.reader:
             factor = measurement.survey.loss_factor * self.sampler.losses_in_a_step

@@ -31,6 +31,7 @@ class Update:
     last: str | None  # The matrix that the network applies last.
     step: int  # The run's optimizer steps so far.
     pace: float  # The steps since the last update over the usual number, up to 1.
+    robust: Collection[str]  # The declared values that are a generalized cross-entropy's `q`.
 
     def next_values(self, hyper_optimizer: HyperOptimizer) -> State:
         """The state with the next precisions, noise and declared values."""
@@ -63,16 +64,13 @@ class Update:
     def _held(self) -> Collection[str]:
         """The declared values that must not move yet.
 
-        A robust loss would ignore the labels that a network has yet to learn. So its settings wait
-        while the network fits no more closely than its goal, as the decay does.
+        A robust loss would ignore the labels that a network has yet to learn. So no classification
+        loss changes before the fit has begun, and ``q`` waits until it is closer than its goal.
         """
         fit, goal, inner = self.fit, self.decay.state.dose.goal, self.measurement.survey.inner
-        held = set() if self._has_begun else inner
-        if fit and fit.accuracy is not None:
-            is_loose = goal is not None and fit.misfit > goal
-            if is_loose or not self._has_begun:
-                held = held | (self.measurement.values.keys() - inner)
-        return held
+        if fit and not self._has_begun:
+            return inner if fit.accuracy is None else self.measurement.values.keys()
+        return self.robust if fit and goal is not None and fit.misfit > goal else ()
 
     def _stepped(self, hyper_optimizer: HyperOptimizer) -> State:
         state, measurement = self.decay.state, self.measurement

@@ -159,7 +159,9 @@ def test_a_hyperparameter_stays_while_its_term_is_absent(kind, epochs):
         target = b.t[:, :2] if kind is Gaussian else b.y % 2
         return classes(m, b) + m.aside(m.other(m.hidden(b)), target)
 
-    history = tuned(module(step, aside=kind), DATA, {"max_epochs": 4}, likelihood=None).history
+    made = module(step, aside=lambda: kind(Hyperparameter(0.5, bounds=(0.01, 9), positive=True)))
+    made.optimizer = lambda weights: torch.optim.SGD(weights, 0.5)  # A loss waits for some fit.
+    history = tuned(made, DATA, {"max_epochs": 4}, likelihood=None, apply="all").history
     values = [[*record["hyperparameters"].values()][-1] for record in history]
     assert [values[i] != values[i - 1] for i in (1, 2, 3)] == [i in epochs for i in (1, 2, 3)]
 

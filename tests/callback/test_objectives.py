@@ -72,6 +72,7 @@ def both_loaders():
 )
 def test_every_loss_moves_with_every_estimator(module, data, start, subset, prior, estimator):
     options = {"subset": subset, "prior": prior, "estimator": estimator, "hyper_steps": 3}
+    options |= {"apply": "all"} if "loss.q" in start else {}  # By default it awaits a close fit.
     values = tuned(module(), data(), {"max_epochs": 2}, likelihood=None, **options).hyperparameters
     assert all(0 < abs(values[name] - value) < 0.3 for name, value in start.items())
 

@@ -331,11 +331,13 @@ def test_steps_may_differ():
         assert len(tuned(Spelled(step), DATA, likelihood=None).history) == 3
 
 
-def test_steps_with_no_known_loss_leave_nothing_to_measure_and_end_no_run():
+def test_steps_with_no_readable_loss_leave_nothing_to_measure_and_end_no_run():
     def step(m, b):
-        return (F.multi_margin_loss if m.current_epoch == 1 else F.cross_entropy)(m(b.x), b.y)
+        return m(b.x).norm() if m.current_epoch == 1 else F.cross_entropy(m(b.x), b.y)
 
-    with pytest.warns(UserWarning, match="epoch 1.*`multi_margin_loss` is not a likelihood"):
+    with pytest.warns(
+        UserWarning, match="epoch 1.*The loss in `training_step` is not a likelihood"
+    ):
         assert len(tuned(Spelled(step), DATA, likelihood=None).history) == 2
 
 
